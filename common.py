@@ -1,0 +1,1164 @@
+"""Plumbing that the training scripts share: config, processes, meters, batches, updates, checkpoints, the run folder.
+
+Nothing here knows a task, and importing it changes nothing. docs/cluster.md describes the behaviour.
+"""
+
+import argparse
+import contextlib
+import copy
+import ctypes
+import dataclasses
+import difflib
+import fcntl
+import glob
+import importlib
+import inspect
+import itertools
+import json
+import math
+import multiprocessing
+import os
+import platform
+import random
+import re
+import resource
+import signal
+import statistics
+import subprocess
+import sys
+import time
+import types
+import typing
+import zipfile
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import yaml
+from PIL import Image, ImageOps
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, Dataset, default_collate
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+CHECKPOINT_FORMAT = 1
+SECONDS_BETWEEN_SAVES = 600
+MAX_SKIPPED_IN_A_ROW = 30  # fp16 needs up to 16 to find its loss scale
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Users' mistakes and files
+
+
+class UserError(Exception):
+    """A mistake in a command, config or file. It is shown as one line, without a traceback."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+@contextlib.contextmanager
+def exit_on_user_error() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        sys.stderr.write(f"error: {' '.join(str(error).splitlines())}\n")
+        sys.exit(2)
+
+
+@contextlib.contextmanager
+def blame(source: object, *kinds: type[Exception]) -> Iterator[None]:
+    """Report these exceptions as a UserError about `source`: a file, a line or a key."""
+    try:
+        yield
+    except kinds as error:
+        raise UserError(f"{source}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def import_optional(package: str, purpose: str) -> Any:
+    with blame(f"{purpose} needs `pip install {package}`", ImportError):
+        return importlib.import_module(package)
+
+
+def read_text(path: Path) -> str:
+    with blame(path, OSError), blame(f"{path}: not UTF-8 text", UnicodeError):
+        return path.read_text(encoding="utf-8-sig")
+
+
+def read_image(path: Path) -> Image.Image:
+    """The upright RGB picture in a file."""
+    with blame(path, OSError, SyntaxError, ValueError, Image.DecompressionBombError), Image.open(path) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip at 255
+            return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
+        return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def list_files(folder: Path) -> list[Path]:
+    """Every file below a folder, sorted, through links, and without hidden ones such as macOS's `._photo.jpg`."""
+    pattern = os.path.join(glob.escape(str(folder)), "**", "*.*")
+    return sorted(map(Path, glob.glob(pattern, recursive=True)))
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[typing.BinaryIO]:
+    """Whatever happens, `path` keeps its old content or has all of the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    with blame(path, OSError):
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """JSON has no NaN or infinity; they become null."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent) + "\n"
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Config and command line
+
+
+@dataclasses.dataclass
+class RunConfig:
+    """The keys of every script. --help shows the comment beside each field, here and in the script's subclass."""
+
+    data: str = ""  # the dataset's folder, as downloaded
+    batch_size: int = 128  # samples per optimizer step, over all processes
+    micro_batch_size: int = 32  # the most samples one process holds at once; accumulation follows from it
+    epochs: int = 1  # passes over the training set
+    lr: float = 1e-3  # peak learning rate
+    seed: int = 0  # decides the initial weights, the sample order and the augmentation
+    ema: bool = False  # keep a moving average of the weights
+    max_steps: int | None = None  # pause after this many steps in all: save, score, exit. The schedule is unchanged
+    workers: int | Literal["auto"] = "auto"  # loading processes per training process; auto: what its CPUs allow
+    device: Literal["auto", "cpu", "cuda"] = "auto"  # auto: cuda where there is a GPU
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # auto: bf16 where native, fp16 on older GPUs
+    compile: bool | Literal["auto"] = "auto"  # torch.compile for training; auto: off, as no gain has been measured
+    log_every: int = 20  # steps between log lines
+    save_every: int = 1000  # steps between numbered checkpoints; last.pt is also saved every 10 minutes
+    eval_every: int = 1  # epochs between evaluations
+    keep: int = 1  # numbered checkpoints kept
+    tensorboard: bool = False  # mirror the log in TensorBoard
+    wandb: bool = False  # mirror the log in Weights & Biases
+
+    def __post_init__(self) -> None:
+        self.require_at_least(1, "batch_size", "micro_batch_size", "epochs", "log_every", "save_every", "eval_every")
+        self.require_at_least(0, "lr", "seed", "max_steps", "workers", "keep")
+
+    def require_at_least(self, least: float, *keys: str) -> None:
+        for key in keys:
+            value = getattr(self, key)
+            require(value in (None, "auto") or value >= least, f"{key}: expected at least {least}, got {value}")
+
+
+ConfigT = TypeVar("ConfigT", bound=RunConfig)
+
+# These describe one launch, so a checkpoint does not pass them on to the next.
+LAUNCH_KEYS = {"max_steps", "workers", "device", "precision", "compile"}
+# Every other key is the recipe, which a resumed run must keep.
+FREE_KEYS = {field.name for field in dataclasses.fields(RunConfig)} - {"batch_size", "lr", "seed", "ema"}
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    """Turn text, or nested lists of text, into the declared type; ValueError if it is not one."""
+    origin, options = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        for option in options:
+            with contextlib.suppress(ValueError):
+                return _convert(value, option)
+    elif origin is list and isinstance(value, list):
+        return [_convert(item, options[0]) for item in value]
+    elif isinstance(value, str):
+        word = value.strip().lower()
+        if kind in (str, int) or (kind is float and math.isfinite(float(value))):
+            return kind(value)
+        if kind is bool and word in BOOLEANS:
+            return BOOLEANS[word]
+        if kind is types.NoneType and word in ("", "~", "null", "none"):
+            return None
+        if origin is Literal and word in options:
+            return word
+    raise ValueError
+
+
+def _parse_yaml(text: str, source: str) -> yaml.Node | None:
+    # Nodes keep their line and their text, so YAML 1.1 guesses no types (1e-4 a string, 010 eight, `no` false).
+    with blame(source, RecursionError):
+        try:
+            return yaml.compose(text, yaml.BaseLoader)
+        except yaml.YAMLError as error:
+            line = f":{mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+            raise UserError(f"{source}{line}: not valid YAML: {getattr(error, 'problem', error)}") from None
+
+
+def _typed_value(schema: type[RunConfig], key: str, value: yaml.Node | str, source: str) -> Any:
+    kinds = typing.get_type_hints(schema)
+    if key not in kinds:
+        hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(key.lower(), kinds, n=1))
+        raise UserError(f"{source}: unknown key {key!r}{hint}")
+    kind = kinds[key]
+    try:
+        node = _parse_yaml(value, source) if isinstance(value, str) and typing.get_origin(kind) is list else value
+        if isinstance(node, yaml.Node):
+            node = yaml.constructor.BaseConstructor().construct_document(node)
+        return _convert(node, kind)
+    except (ValueError, yaml.YAMLError):
+        expected = (
+            kind.__name__ if kind in (str, int, float, bool) else re.sub(r"typing\.|Literal|Union", "", str(kind))
+        )
+        raise UserError(f"{source}: {key}: expected {expected}" + isinstance(node, str) * f", got {node!r}") from None
+
+
+def read_config(schema: type[RunConfig], path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """The keys that a YAML file sets, over those of its `_base_` (a path, or a list of them, relative to the file)."""
+    require(path.resolve() not in heirs, f"{path}: _base_ leads back to this file")
+    root = _parse_yaml(read_text(path), str(path))
+    require(root is None or isinstance(root, yaml.MappingNode), f"{path}: expected lines of `key: value`")
+    inherited, own, seen = {}, {}, set()
+    for key_node, node in root.value if root else []:
+        source, key = f"{path}:{key_node.start_mark.line + 1}", key_node.value
+        require(isinstance(key, str), f"{source}: expected `key: value`")
+        require(key not in seen, f"{source}: {key} is given twice")
+        seen.add(key)
+        if key != "_base_":
+            own[key] = _typed_value(schema, key, node, source)
+            continue
+        for base in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+            require(isinstance(base, yaml.ScalarNode), f"{source}: _base_: expected a path or a list of paths")
+            inherited.update(read_config(schema, path.parent / base.value, (*heirs, path.resolve())))
+    return inherited | own
+
+
+def load_config(
+    schema: type[ConfigT], path: Path | None, opts: Sequence[str] = (), saved: Mapping[str, Any] | None = None
+) -> ConfigT:
+    """The defaults, then the file (without one, a checkpoint's `saved` config), then KEY=VALUE overrides."""
+    values = read_config(schema, path) if path else {k: v for k, v in (saved or {}).items() if k not in LAUNCH_KEYS}
+    foreign = values.keys() - typing.get_type_hints(schema)
+    require(not foreign, f"the checkpoint is another script's: it has the keys {', '.join(sorted(foreign))}")
+    for opt in opts:
+        key, equals, text = opt.partition("=")
+        require(equals, f"--opts: expected KEY=VALUE, got {opt!r}")
+        values[key] = _typed_value(schema, key, text, "--opts")
+    return schema(**values)
+
+
+def argument_parser(schema: type[RunConfig], description: str | None) -> argparse.ArgumentParser:
+    """The flags of every script; a script may add its own."""
+    source = "".join(inspect.getsource(cls) for cls in reversed(schema.__mro__[:-1]))
+    meanings = dict(re.findall(r"^    (\w+): .*?  # (.*)$", source, re.MULTILINE))
+    keys = [f"  {f'{key}={value}':26} {meanings.get(key, '')}" for key, value in vars(schema()).items()]
+    parser = argparse.ArgumentParser(
+        description=description,
+        epilog="\n".join(["config keys and their defaults:", *keys]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add, add_mode = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("--config", type=Path, metavar="FILE", help="YAML recipe; one of our checkpoints carries its own")
+    add("--opts", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="override config keys")
+    add("--output", type=Path, metavar="DIR", help="the run's folder (default: runs/<config name>)")
+    add("--weights", type=Path, metavar="FILE", help="start from, or score, these weights: ours or the authors'")
+    add("--resume", type=Path, metavar="FILE", help="continue that run (default: DIR/last.pt when it exists)")
+    add_mode("--eval", action="store_true", help="score only; needs no training data")
+    add_mode("--predict", type=Path, nargs="+", metavar="FILE", help="run on your own files; needs no dataset")
+    return parser
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Processes
+
+
+class Launch(NamedTuple):
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    address: str = "127.0.0.1"  # where rank 0 listens
+    port: int = 29500
+
+
+def first_host(hosts: str) -> str:
+    """The first name in a SLURM host list, such as gpu08 in `gpu[08-11,15],cpu3`. Containers often lack scontrol."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0]
+
+
+def detect_launch(env: Mapping[str, str]) -> Launch:
+    """Who started this process. The order matters: torchrun's and mpirun's workers inherit SLURM's variables."""
+    if "RANK" in env and "WORLD_SIZE" in env:
+        launch = Launch(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)))
+    elif "OMPI_COMM_WORLD_RANK" in env:
+        rank, size, local_rank = (int(env[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE", "LOCAL_RANK"))
+        one_node = int(env.get("OMPI_COMM_WORLD_LOCAL_SIZE", size)) == size
+        require(one_node or "MASTER_ADDR" in env, "mpirun over several nodes needs -x MASTER_ADDR=<rank 0's host>")
+        job = env.get("PMIX_NAMESPACE", "")
+        launch = Launch(rank, size, local_rank, port=20000 + random.Random(job).randrange(10000))
+    elif "SLURM_STEP_NUM_TASKS" in env and "SLURM_PROCID" in env and "SLURM_PTY_PORT" not in env:
+        # Ranks cannot agree on a free port. Jobs share nodes and steps share jobs, so both ids go into it.
+        port = 20000 + (int(env["SLURM_JOB_ID"]) * 101 + int(env["SLURM_STEP_ID"])) % 10000
+        rank, size, local_rank = (int(env[f"SLURM_{name}"]) for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID"))
+        launch = Launch(rank, size, local_rank, first_host(env["SLURM_STEP_NODELIST"]), port)
+    else:
+        launch = Launch()
+    return launch._replace(
+        address=env.get("MASTER_ADDR", launch.address), port=int(env.get("MASTER_PORT", launch.port))
+    )
+
+
+def gpu_index(launch: Launch, visible: int, env: Mapping[str, str]) -> int:
+    # `srun --gpus-per-task=1` shows each task its own GPU, as number 0.
+    if visible == 1 and "LOCAL_RANK" not in env and {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"} & env.keys():
+        return 0
+    require(launch.local_rank < visible, f"local rank {launch.local_rank} has no GPU: {visible} visible on this node")
+    return launch.local_rank
+
+
+def init_distributed(device_type: str = "auto") -> torch.device:
+    """Select this process's device and, when there are several processes, join them."""
+    launch, device = detect_launch(os.environ), torch.device("cpu")
+    if device_type == "cuda" or (device_type == "auto" and torch.cuda.is_available()):
+        require(torch.cuda.is_available(), "device: cuda was asked for, but PyTorch finds no GPU")
+        device = torch.device("cuda", gpu_index(launch, torch.cuda.device_count(), os.environ))
+        torch.cuda.set_device(device)
+    if launch.world_size > 1:
+        os.environ.update(MASTER_ADDR=launch.address, MASTER_PORT=str(launch.port))
+        backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+        dist.init_process_group(backend, rank=launch.rank, world_size=launch.world_size, device_id=device_id)
+    return device
+
+
+def get_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def get_world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def is_main_process() -> bool:
+    return get_rank() == 0
+
+
+def print0(text: str) -> None:
+    if is_main_process():
+        tqdm.write(text)
+        sys.stdout.flush()
+
+
+def gather_objects(value: T) -> list[T]:
+    """Every rank's value, in rank order, on every rank."""
+    values = [value] * get_world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        parts = [rows.new_empty(rows.shape) for _ in range(get_world_size())]
+        dist.all_gather(parts, rows.contiguous())
+        return torch.stack(parts)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        gradient = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(gradient)  # every rank's loss depends on this rank's rows
+        return gradient[get_rank()]
+
+
+def all_gather(rows: Tensor, counts: Sequence[int] | None = None) -> Tensor:
+    """Every rank's rows, concatenated and differentiable. Knowing their `counts` saves a wait for the device."""
+    if get_world_size() == 1:
+        return rows
+    counts = counts or gather_objects(len(rows))
+    padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
+    return torch.cat([part[:count] for part, count in zip(_Gather.apply(padded), counts, strict=True)])
+
+
+def tune_process(device: torch.device, precision: str) -> int:
+    """Set the process-wide speed switches. Returns the number of CPUs that this process has to itself."""
+    cpus = os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
+    place = (platform.node(), cpus)
+    own_cpus = max(1, len(cpus) // gather_objects(place).count(place))
+    if "OMP_NUM_THREADS" not in os.environ:  # under srun and mpirun each process would take every core
+        torch.set_num_threads(min(own_cpus, torch.get_num_threads()))
+    torch.set_flush_denormal(True)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = precision != "fp32"
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        # Keep freed activations in the heap, or each step takes their pages from the kernel again.
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+    return own_cpus
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Meters
+
+
+class SmoothedValue:
+    """A series, summarised over a window and over all time. Tensors stay on their device until a summary is read."""
+
+    def __init__(self, window_size: int | None = 20, fmt: str | None = None) -> None:
+        self.fmt = fmt or "{median:.4f} ({global_avg:.4f})"
+        self._pending: list[tuple[float | Tensor, float]] = []
+        self._window: deque[tuple[float, float]] = deque(maxlen=window_size)
+        self._own = np.zeros(2)  # weighted sum and weight, of this rank
+        self._others = np.zeros(2)  # the same of the other ranks, when last synchronised
+
+    def update(self, value: float | Tensor, n: float = 1) -> None:
+        """Record a mean over `n` samples."""
+        if n:
+            self._pending.append((value.detach().clone() if isinstance(value, Tensor) else value, n))
+
+    def _read(self) -> deque[tuple[float, float]]:
+        tensors = [value.reshape(()) for value, _ in self._pending if isinstance(value, Tensor)]
+        fetched = iter(torch.stack(tensors).tolist() if tensors else [])
+        for value, n in self._pending:
+            number = float(next(fetched) if isinstance(value, Tensor) else value)
+            self._window.append((number, n))
+            self._own += (number * n, n)
+        self._pending.clear()
+        return self._window
+
+    def _sums(self) -> np.ndarray:
+        self._read()
+        return self._own
+
+    def synchronize_between_processes(self) -> None:
+        """Make `total`, `count` and `global_avg` cover all ranks. The window stays this rank's."""
+        self._others = sum(gather_objects(self._sums())) - self._own
+
+    @property
+    def values(self) -> list[float]:
+        return [value for value, _ in self._read()]
+
+    @property
+    def total(self) -> float:
+        return float((self._sums() + self._others)[0])
+
+    @property
+    def count(self) -> float:
+        return float((self._sums() + self._others)[1])
+
+    @property
+    def global_avg(self) -> float:
+        return self.total / self.count if self.count else math.nan
+
+    @property
+    def avg(self) -> float:
+        window = self._read()
+        return sum(value * n for value, n in window) / sum(n for _, n in window) if window else math.nan
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.values or [math.nan])
+
+    @property
+    def max(self) -> float:
+        return max(self.values, default=math.nan)
+
+    @property
+    def value(self) -> float:
+        return (self.values or [math.nan])[-1]
+
+    def __str__(self) -> str:
+        return self.fmt.format(**{key: getattr(self, key) for key in ("median", "avg", "global_avg", "max", "value")})
+
+
+def peak_memory_mb() -> float:
+    """Of the GPU when one is in use, else of this process."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated() / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+class MetricLogger:
+    """Named meters, and a loop wrapper that shows them: as a bar on a terminal, else as lines, and in `log_file`."""
+
+    def __init__(self, delimiter: str = "  ", log_file: Path | None = None) -> None:
+        self.meters: dict[str, SmoothedValue] = defaultdict(SmoothedValue)
+        self.delimiter, self.log_file = delimiter, log_file
+        self.data_time = 0.0  # seconds that log_every waited for the current item
+
+    def update(self, n: float = 1, **values: float | Tensor) -> None:
+        """Record means over `n` samples."""
+        for name, value in values.items():
+            self.meters[name].update(value, n)
+
+    def add_meter(self, name: str, meter: SmoothedValue) -> None:
+        self.meters[name] = meter
+
+    def __getattr__(self, name: str) -> SmoothedValue:
+        if name in vars(self).get("meters", ()):
+            return self.meters[name]
+        raise AttributeError(f"no meter is named {name!r}")
+
+    def __str__(self) -> str:
+        return self.delimiter.join(f"{name}: {meter}" for name, meter in self.meters.items())
+
+    def synchronize_between_processes(self) -> None:
+        """One exchange for all meters. Ranks may hold different meters, or none."""
+        ranks = gather_objects({name: meter._sums() for name, meter in self.meters.items()})
+        for name in dict.fromkeys(itertools.chain(*ranks)):
+            others = [sums[name] for rank, sums in enumerate(ranks) if name in sums and rank != get_rank()]
+            self.meters[name]._others = sum(others, np.zeros(2))
+
+    def log_every(
+        self, iterable: Iterable[T], print_freq: int, header: str = "", start: int = 0, total: int | None = None
+    ) -> Iterator[T]:
+        """Yield the items, numbered from `start` + 1 of `total`, and report after every `print_freq`-th."""
+        if total is None and isinstance(iterable, Sized):
+            total = start + len(iterable)
+        step_time, data_time = SmoothedValue(print_freq), SmoothedValue(print_freq)
+        quiet = not (is_main_process() and sys.stdout.isatty())
+        with tqdm(desc=header, initial=start, total=total, disable=quiet, leave=False, file=sys.stdout) as bar:
+            began = time.perf_counter()
+            for number, item in enumerate(iterable, start + 1):
+                self.data_time = time.perf_counter() - began
+                yield item
+                if number == start + 2:  # the first step holds start-up, which the ETA must not
+                    step_time, data_time = SmoothedValue(print_freq), SmoothedValue(print_freq)
+                step_time.update(time.perf_counter() - began)
+                data_time.update(self.data_time)
+                began = time.perf_counter()
+                bar.update()
+                if number % print_freq and number != total:
+                    continue
+                eta = timedelta(seconds=round((total - number) * step_time.global_avg)) if total else "?"
+                times = f"time: {step_time.avg:.4f}", f"data: {data_time.avg:.4f}", f"max mem: {peak_memory_mb():.0f}"
+                parts = header, f"[{number}/{total or '?'}]", f"eta: {eta}", str(self), *times
+                self.say(self.delimiter.join(filter(None, parts)), show=quiet)
+                bar.set_postfix_str(str(self))
+
+    def say(self, line: str, show: bool = True) -> None:
+        if show:
+            print0(line)
+        if self.log_file and is_main_process():
+            with blame(self.log_file, OSError), self.log_file.open("a", encoding="utf-8", errors="replace") as file:
+                file.write(line + "\n")
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Batches
+
+
+def seed_host(*key: object) -> None:
+    """Seed Python's, NumPy's and torch's CPU generators from a key."""
+    random.seed(str(key))
+    np.random.seed(random.getrandbits(32))
+    torch.default_generator.manual_seed(random.getrandbits(63))
+
+
+class Order:
+    """Which samples each step takes. The seed and the step decide; ranks and micro-batches only divide them up.
+
+    As in the papers, an epoch leaves out the samples, different each time, that do not fill a last batch.
+    """
+
+    def __init__(self, samples: int, cfg: RunConfig, rank: int = 0, world_size: int = 1) -> None:
+        self.samples, self.seed, self.rank, self.world_size = samples, cfg.seed, rank, world_size
+        self.batch_size = min(cfg.batch_size, samples)
+        self.steps_per_epoch = samples // self.batch_size
+        self.micro_batches = math.ceil(self.batch_size / (world_size * cfg.micro_batch_size))
+        # Every rank runs as many micro-batches, since BatchNorm and DDP wait for each other in each.
+        parts = np.array_split(np.arange(self.batch_size), self.micro_batches * world_size)
+        self.positions = parts[rank::world_size]
+
+    def micro_batch_indices(self, start: int, stop: int) -> Iterator[tuple[int, list[int]]]:
+        """(epoch, indices) of this rank's micro-batches in steps `start` to `stop`."""
+        for step in range(start, stop):
+            epoch, position = divmod(step, self.steps_per_epoch)
+            if position == 0 or step == start:
+                shuffled = np.random.RandomState([self.seed % 2**32, epoch]).permutation(self.samples)
+            batch = shuffled[position * self.batch_size :]
+            for positions in self.positions:
+                yield epoch, batch[positions if len(positions) else [0]].tolist()  # a filler has share 0
+
+
+@dataclasses.dataclass
+class _SeededBatches(Dataset):
+    """Loads a batch so that each sample's random numbers depend on (seed, epoch, index) alone."""
+
+    dataset: Any
+    seed: int
+
+    def __getitem__(self, key: tuple[int, list[int]]) -> Any:
+        epoch, indices = key
+        samples = []
+        for index in indices:
+            seed_host(self.seed, epoch, index)
+            try:
+                samples.append(self.dataset[index])
+            except UserError as error:
+                return error  # raised in a worker, it would come back inside a traceback
+        return default_collate(samples)
+
+
+def _start_worker(_: int) -> None:
+    # Launchers signal workers too, and their death would end the run before it has saved.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def load_batches(
+    dataset: Any, keys: Iterable[tuple[int, list[int]]], seed: int, workers: int, device: torch.device
+) -> Generator[Any, None, None]:
+    """One batch on the host for each (epoch, indices)."""
+    for batch in DataLoader(
+        _SeededBatches(dataset, seed),
+        batch_size=None,
+        sampler=keys,
+        num_workers=workers,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=_start_worker,
+        generator=torch.Generator(),
+    ):
+        if isinstance(batch, UserError):
+            raise batch
+        yield batch
+
+
+def to_device(batch: Iterable[Tensor], device: torch.device) -> list[Tensor]:
+    return [tensor.to(device, non_blocking=True) for tensor in batch]
+
+
+class MicroBatch(NamedTuple):
+    tensors: list[Tensor]
+    size: int  # samples that count
+    share: float  # size / batch_size
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Updates
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_precision(precision: str, device: torch.device) -> torch.dtype:
+    if precision != "auto":
+        return DTYPES[precision]
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.amp.autocast(device.type, dtype, enabled=dtype != torch.float32)
+
+
+class Updater:
+    """One optimizer step from any number of micro-batches and ranks, with loss scaling and clipping.
+
+    A step whose gradient is not finite changes neither weights nor BatchNorm statistics. With a fused optimizer
+    that is decided on the device, so the host never waits.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        dtype: torch.dtype,
+        max_grad_norm: float | None = None,
+        compile: bool = False,
+    ) -> None:
+        self.optimizer, self.dtype, self.max_grad_norm = optimizer, dtype, max_grad_norm
+        self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self.statistics = [buffer for name, buffer in model.named_buffers() if "running_" in name]
+        self.device = self.parameters[0].device
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
+        self.no_sync: Any = contextlib.nullcontext
+        if get_world_size() > 1:
+            model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+            self.no_sync = model.no_sync
+        self.forward: Any = torch.compile(model) if compile else model  # the bare model keeps its keys
+        if isinstance(optimizer, torch.optim.SGD):  # fused SGD leaves momentum uninitialised if it skips step 1
+            for parameter in self.parameters:
+                optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
+
+    def accumulate(self, micro_batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
+        """Yield each micro-batch on the device. Ranks exchange gradients in the last one only."""
+        self._statistics_before = torch.cat(self.statistics) if self.statistics else None
+        for number, micro in enumerate(micro_batches, 1):
+            with contextlib.nullcontext() if number == len(micro_batches) else self.no_sync():
+                yield micro._replace(tensors=to_device(micro.tensors, self.device))
+
+    def backward(self, mean_loss: Tensor, share: float) -> None:
+        self.scaler.scale(mean_loss * (share * get_world_size())).backward()  # DDP divides by the world size
+
+    def step(self, lr: float) -> Tensor:
+        """Apply and clear the gradient; returns its norm before clipping. A group's `lr_scale` multiplies `lr`."""
+        self.scaler.unscale_(self.optimizer)
+        norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+        if self.max_grad_norm is not None:
+            nn.utils.clip_grads_with_norm_(self.parameters, self.max_grad_norm, norm)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr * group.get("lr_scale", 1)
+        skip = ~norm.isfinite()
+        if self.optimizer.defaults.get("fused"):
+            self.optimizer.found_inf = skip.float()  # type: ignore[attr-defined]  # as GradScaler.step does
+            self.optimizer.step()
+        elif not skip:
+            self.optimizer.step()
+        if self._statistics_before is not None:
+            kept = torch.where(skip, self._statistics_before, torch.cat(self.statistics))
+            torch._foreach_copy_(self.statistics, kept.split([len(buffer) for buffer in self.statistics]))
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return norm
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state["optimizer"])
+        if state["scaler"]:  # empty unless that run was in fp16
+            self.scaler.load_state_dict(state["scaler"])
+
+
+class EMA:
+    """An exponential moving average of a model's weights and float buffers, in `module`. Counters are copied."""
+
+    def __init__(self, model: nn.Module, decay: float) -> None:
+        self.module, self.decay = copy.deepcopy(model).float().eval().requires_grad_(False), decay
+        pairs = list(zip(self.module.state_dict().values(), model.state_dict().values(), strict=True))
+        pairs = list({id(ours.untyped_storage()): (ours, live) for ours, live in pairs}.values())  # tied weights once
+        self._floats = list(zip(*(pair for pair in pairs if pair[0].is_floating_point()), strict=True))
+        self._counters = list(zip(*(pair for pair in pairs if not pair[0].is_floating_point()), strict=True))
+
+    def update(self) -> None:
+        torch._foreach_lerp_(self._floats[0], self._floats[1], 1 - self.decay)
+        if self._counters:
+            torch._foreach_copy_(self._counters[0], self._counters[1])
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Checkpoints
+
+
+class _IgnoredArray:
+    def __init__(self, *_: object) -> None: ...
+    def __setstate__(self, _: object) -> None: ...
+
+
+class _IgnoredObject:
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()  # the safe unpickler fills no other kind of mapping
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Anyone's checkpoint, without running its code: objects other than tensors and containers are left out."""
+    require(path.is_file(), f"{path}: no such file")
+    try:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+        stand_ins: list[Any] = [(_IgnoredArray if name.startswith("numpy") else _IgnoredObject, name) for name in names]
+        with torch.serialization.safe_globals(stand_ins):
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise anything
+        cause = f"truncated, of another format, or holding code ({type(error).__name__})"
+        raise UserError(f"{path}: cannot be read safely as a checkpoint: it is {cause}") from None
+    require(isinstance(checkpoint, dict), f"{path}: holds no dictionary of weights")
+    if is_ours(checkpoint):
+        require(checkpoint["format"] <= CHECKPOINT_FORMAT, f"{path}: format {checkpoint['format']} needs newer code")
+    return checkpoint
+
+
+def is_ours(checkpoint: Mapping[str, Any]) -> bool:
+    return isinstance(checkpoint.get("format"), int) and {"config", "step", "model"} <= checkpoint.keys()
+
+
+def find_weights(checkpoint: Mapping[str, Any], key: str) -> dict[str, Tensor]:
+    """The tensors under `key`, or at the top, without the prefixes that DDP and torch.compile add."""
+    state = checkpoint[key] if isinstance(checkpoint.get(key), Mapping) else checkpoint
+    prefix = re.compile(r"^(module\.|_orig_mod\.)+")
+    return {prefix.sub("", str(name)): value for name, value in state.items() if isinstance(value, Tensor)}
+
+
+def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) -> None:
+    """Load every tensor or none, and say what does not fit."""
+    own = model.state_dict()
+    misfits = {
+        "missing": [name for name in own if name not in state],
+        "unexpected": [name for name in state if name not in own],
+        "of another shape": [
+            f"{name} is {list(state[name].shape)}, not {list(own[name].shape)}"
+            for name in own
+            if name in state and state[name].shape != own[name].shape
+        ],
+        "not finite": [name for name, tensor in state.items() if not tensor.isfinite().all()],
+    }
+    problems = [f"{len(names)} {kind} (first: {names[0]})" for kind, names in misfits.items() if names]
+    require(not problems, f"{source}: its tensors do not fit the configured model: {'; '.join(problems)}")
+    model.load_state_dict(state)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The run
+
+
+class Run(typing.Generic[ConfigT]):
+    """One launch of a script: its config, device and folder and, in training, its place in the run.
+
+    with Run(Config, args) as run:
+        for epoch in run.epochs(dataset, model, updater, ema):  # resumes
+            for micro_batches in run.steps():                   # logs, saves, and ends early when it must
+                ...
+            if run.evaluation_due():
+                run.record(scores, lowest=[["error"]])
+    """
+
+    def __init__(self, schema: type[ConfigT], args: argparse.Namespace) -> None:
+        self.training = not (args.eval or args.predict)
+        self._find_files(args)
+        saved = self.checkpoint["config"] if is_ours(self.checkpoint) else None
+        require(args.config or saved, "--config is needed, unless --weights or --resume is one of our checkpoints")
+        self.cfg = load_config(schema, args.config, args.opts, saved)
+        self.script = Path(inspect.getfile(schema))
+        self.step, self.scored_step = 0, -1
+        self.best: dict[str, float] = {}
+        self.stop_signal = self._caught_signal = self._skipped_in_a_row = 0
+        self._mirrors: list[Any] = []
+
+    def _find_files(self, args: argparse.Namespace) -> None:
+        """Settle the folder, and the checkpoint that this launch starts from (empty if none)."""
+        given = args.resume or args.weights
+        require(args.config or given or args.output, "give --config FILE; --help lists the options")
+        if args.output or args.config:
+            self.output: Path = args.output or Path("runs", args.config.stem)
+        else:
+            self.output = args.resume.parent if args.resume else Path("runs", given.resolve().parent.name)
+        last = self.output / "last.pt"
+        if args.eval and given and not args.output and last.exists():  # the run there keeps its metrics.json
+            self.output /= f"eval_{given.stem}"
+        resume = args.resume or (last if last.exists() else None)
+        self.resuming = bool(self.training and resume)
+        self.weights: Path | None = resume if self.resuming else args.weights or resume
+        require(self.training or self.weights, f"there are no weights to use: give --weights FILE ({last} is absent)")
+        self.checkpoint = read_checkpoint(self.weights) if self.weights else {}
+        require(is_ours(self.checkpoint) or not self.resuming, f"{resume}: not one of our runs; use it with --weights")
+        inherited = self.checkpoint["started_from"] if self.resuming else None
+        self.started_from = str(args.weights.resolve()) if args.weights else inherited
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as self._cleanup:
+            cfg, self.device = self.cfg, init_distributed(self.cfg.device)
+            if dist.is_initialized():
+                self._cleanup.callback(dist.destroy_process_group)
+            cpus = tune_process(self.device, cfg.precision)
+            # On a CPU the model needs the cores, and loading is a small part of a step.
+            spare_cpus = min(cpus - 1, 16) if self.device.type == "cuda" else cpus // 8
+            self.workers = spare_cpus if cfg.workers == "auto" else cfg.workers
+            self.dtype = choose_precision(cfg.precision, self.device)
+            self.meters = MetricLogger()
+            self._claim_folder()
+            torch.manual_seed(cfg.seed)
+            self._cleanup = self._cleanup.pop_all()
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        self._cleanup.close()
+        if self.stop_signal and kind is None:
+            sys.exit(128 + self.stop_signal)
+
+    def say(self, line: str) -> None:
+        self.meters.say(line)
+
+    def _claim_folder(self) -> None:
+        """Make sure that training here would continue this very run, and that no other process is doing so."""
+        if self.resuming:
+            self._require_same_run(self.checkpoint, self.weights)
+        if not is_main_process():
+            return
+        with blame(self.output, OSError):
+            self.output.mkdir(parents=True, exist_ok=True)
+            if not self.training:
+                return
+            lock = self._cleanup.enter_context((self.output / ".lock").open("w"))
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise UserError(f"{self.output}: another run is training here; choose another --output") from None
+        except OSError as error:
+            self.say(f"{self.output} cannot be locked ({error.strerror}): start no second run in it")
+        present = [path for name in ("last.pt", "best_*.pt", "step_*.pt") for path in self.output.glob(name)]
+        if present and present[0] != self.weights:
+            self._require_same_run(read_checkpoint(present[0]), present[0])
+
+    def _require_same_run(self, checkpoint: Mapping[str, Any], path: Path | None) -> None:
+        require(is_ours(checkpoint), f"{path}: not one of our runs; choose another --output")
+        then = checkpoint["config"] | {"--weights": checkpoint["started_from"]}
+        now = vars(self.cfg) | {"--weights": self.started_from}
+        changed = [key for key in then if key not in FREE_KEYS and then[key] != now.get(key)]
+        listed = ", ".join(f"{key} ({then[key]!s:.60} -> {now.get(key)!s:.60})" for key in changed)
+        require(
+            not changed, f"{path} is a run with another {listed}; choose another --output, with --weights to reuse it"
+        )
+
+    def describe(self) -> None:
+        """Write down what ran. Scoring leaves a training run's description alone."""
+        if not is_main_process() or (not self.training and (self.output / "log.jsonl").exists()):
+            return
+        commit = None
+        with contextlib.suppress(OSError):
+            git = ["git", "describe", "--always", "--dirty"]
+            commit = subprocess.run(git, cwd=self.script.parent, capture_output=True, text=True).stdout.strip()
+        environment = {
+            "command": sys.argv,
+            "commit": commit or None,
+            "python": platform.python_version(),
+            **{module.__name__: str(module.__version__) for module in (torch, np, Image)},
+            "platform": platform.platform(),
+            "device": torch.cuda.get_device_name() if self.device.type == "cuda" else _cpu_name(),
+            "processes": get_world_size(),
+            "threads": torch.get_num_threads(),
+            "workers": self.workers,
+            "precision": str(self.dtype),
+        }
+        write_text(self.output / "environment.json", to_json(environment, indent=1))
+        write_text(self.output / "config.yml", yaml.safe_dump(vars(self.cfg), sort_keys=False, default_flow_style=None))
+        for source in (self.script, Path(__file__)):
+            if source.parent.resolve() != self.output.resolve():
+                write_text(self.output / source.name, read_text(source))
+
+    def test_batches(self, dataset: Any) -> Iterator[tuple[list[int], list[Tensor]]]:
+        """(indices, batch on the device). The ranks' batches, in order, cover the dataset exactly once."""
+        indices = np.array_split(np.arange(len(dataset)), get_world_size())[get_rank()].tolist()
+        size = self.cfg.micro_batch_size
+        keys = [(0, indices[start : start + size]) for start in range(0, len(indices), size)]
+        batches = load_batches(dataset, keys, self.cfg.seed, min(self.workers, max(len(keys) - 1, 0)), self.device)
+        self._cleanup.callback(batches.close)
+        quiet = not (is_main_process() and sys.stdout.isatty())
+        bar = tqdm(keys, "scoring", leave=False, file=sys.stdout, disable=quiet)
+        for (_, chosen), batch in zip(bar, batches, strict=True):
+            yield chosen, to_device(batch, self.device)
+
+    def epochs(self, dataset: Any, model: nn.Module, updater: Updater, ema: EMA | None = None) -> Iterator[int]:
+        """Restore the run, then yield the epochs (from 0) that are left, the first and last perhaps in part."""
+        cfg, self._updater = self.cfg, updater
+        self._models = {"model": model} | ({"ema": ema.module} if ema else {})
+        self.order = order = Order(len(dataset), cfg, get_rank(), get_world_size())
+        if self.resuming:
+            self._restore()
+        self.checkpoint = {}  # frees its memory
+        self.total_steps = cfg.epochs * order.steps_per_epoch
+        self.last_step = max(self.step, min(self.total_steps, math.inf if cfg.max_steps is None else cfg.max_steps))
+        self.describe()
+        self._open_logs()
+        self.say(
+            f"{'resuming at' if self.resuming else 'starting at'} step {self.step} of {self.total_steps} in {self.output}:"
+            f" batch {order.batch_size} as {get_world_size()} process(es) x {order.micro_batches} micro-batch(es),"
+            f" {self.device.type}, {str(self.dtype).removeprefix('torch.')}, {self.workers} workers"
+        )
+        for number in STOP_SIGNALS:
+            self._cleanup.callback(signal.signal, number, signal.signal(number, self._catch_signal))
+        keys = order.micro_batch_indices(self.step, self.last_step)
+        self._batches = load_batches(dataset, keys, cfg.seed, self.workers, self.device)
+        self._cleanup.callback(_kill_workers)
+        self._cleanup.callback(self._batches.close)
+        self._saved_at = time.monotonic()
+        self._start_interval()
+        # A run saved at the end of an epoch enters it again, without steps, for an evaluation that may be owed.
+        for self.epoch in itertools.count(max(self.step - 1, 0) // order.steps_per_epoch):
+            yield self.epoch
+            if self.stop_signal or self.step == self.last_step:
+                break
+        outcome = "finished" if self.step >= self.total_steps else "paused"
+        self.say(f"{outcome} at step {self.step} of {self.total_steps}; saved in {self.output / 'last.pt'}")
+
+    def _restore(self) -> None:
+        saved, samples = self.checkpoint, self.order.samples
+        require(saved["samples"] == samples, f"data: {samples} samples, but {self.weights} had {saved['samples']}")
+        for name, model in self._models.items():
+            load_weights(model, saved[name], self.weights)
+        self._updater.load_state_dict(saved["updater"])
+        self.step, self.scored_step, self.best = saved["step"], saved["scored_step"], saved["best"]
+
+    def _catch_signal(self, number: int, _: object) -> None:
+        self._caught_signal = number
+
+    def steps(self) -> Iterator[list[MicroBatch]]:
+        """Yield this rank's micro-batches for each step that is left in the epoch."""
+        cfg, order = self.cfg, self.order
+        stop = min((self.epoch + 1) * order.steps_per_epoch, self.last_step)
+        sizes = [len(positions) for positions in order.positions]
+        steps = (
+            [MicroBatch(next(self._batches), size, size / order.batch_size) for size in sizes]
+            for _ in itertools.takewhile(lambda _: not self.stop_signal, range(self.step, stop))
+        )
+        self.meters = MetricLogger(log_file=self.meters.log_file)
+        self.meters.add_meter("lr", SmoothedValue(1, "{value:.3g}"))
+        began, header = time.perf_counter(), f"epoch {self.epoch + 1}/{cfg.epochs}"
+        for micro_batches in self.meters.log_every(steps, cfg.log_every, header, self.step, self.last_step):
+            # Seeded afresh, so that a checkpoint needs no generator states and suits any number of ranks.
+            seed_host(cfg.seed, "step", self.step, get_rank())
+            if self.device.type == "cuda":
+                torch.cuda.manual_seed(random.getrandbits(63))
+            self._waited += self.meters.data_time
+            yield micro_batches
+            self.step += 1
+            log_due = self.step % cfg.log_every == 0 or self.step == self.last_step
+            if log_due or self.device.type == "cpu" or get_world_size() == 1:  # agreeing makes GPUs wait
+                self.stop_signal = max(gather_objects(self._caught_signal))
+            if log_due or self.stop_signal:
+                self._log_interval(time.perf_counter() - began)
+                began = time.perf_counter()
+            if cfg.keep and self.step % cfg.save_every == 0:
+                self.save(f"step_{self.step:08d}.pt")
+            overdue = time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES
+            if overdue or self.stop_signal or self.step % cfg.save_every == 0 or self.step == self.last_step:
+                self.save("last.pt")
+        self._seconds += time.perf_counter() - began
+
+    def update(self, n: float = 1, **values: float | Tensor) -> None:
+        """Log means over `n` samples."""
+        self.meters.update(n, **values)
+        self._interval.update(n, **values)
+
+    def _start_interval(self) -> None:
+        self._interval, self._logged_step, self._seconds, self._waited = MetricLogger(), self.step, 0.0, 0.0
+        self._interval.add_meter("grad_norm", SmoothedValue(window_size=None))
+
+    def _log_interval(self, seconds: float) -> None:
+        began = time.perf_counter()
+        self._interval.synchronize_between_processes()  # waits for the device, which is time spent on these steps
+        seconds += self._seconds + time.perf_counter() - began
+        record = {name: meter.global_avg for name, meter in self._interval.meters.items()}
+        record.update({"lr": self._interval.lr.value} if "lr" in record else {})
+        samples = (self.step - self._logged_step) * self.order.batch_size
+        self._log({**record, "samples_per_s": samples / seconds, "data_wait_s": self._waited})
+        for step, norm in enumerate(self._interval.grad_norm.values, self._logged_step + 1):
+            self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
+            if self._skipped_in_a_row:
+                self.say(f"step {step} was skipped: its gradient is {norm}")
+            first = step - self._skipped_in_a_row + 1
+            require(self._skipped_in_a_row < MAX_SKIPPED_IN_A_ROW, f"no finite gradient since step {first}; lower lr?")
+        self._start_interval()
+
+    def _open_logs(self) -> None:
+        if not is_main_process():
+            return
+        path, self.meters.log_file = self.output / "log.jsonl", self.output / "log.txt"
+        # What follows the checkpoint will be logged again. The piece after the last newline is empty or torn.
+        with blame(path, ValueError):
+            records = [json.loads(line) for line in read_text(path).split("\n")[:-1]] if path.exists() else []
+        kept = [r for r in records if r["step"] <= (self.step if "samples_per_s" in r else self.scored_step)]
+        write_text(path, "".join(map(to_json, kept)))
+        if self.cfg.tensorboard:
+            import_optional("tensorboard", "tensorboard=true")
+            from torch.utils.tensorboard import SummaryWriter
+
+            board = self._cleanup.enter_context(SummaryWriter(self.output / "tensorboard", purge_step=self.step + 1))
+            self._mirrors.append(lambda values: [board.add_scalar(*pair, self.step) for pair in values.items()])
+        if self.cfg.wandb:
+            wandb = import_optional("wandb", "wandb=true")
+            project = os.environ.get("WANDB_PROJECT", self.script.stem)
+            group = self.output.resolve().name  # each launch is a W&B run, since W&B cannot take back steps
+            session = wandb.init(project=project, group=group, dir=self.output, config=vars(self.cfg))
+            self._cleanup.callback(session.finish)
+            self._mirrors.append(lambda values: session.log(values, step=self.step))
+
+    def _log(self, values: dict[str, float]) -> None:
+        if is_main_process():
+            with blame(self.output, OSError), (self.output / "log.jsonl").open("a") as file:
+                file.write(to_json({"step": self.step, "epoch": self.epoch + 1, **values}))
+            for mirror in self._mirrors:
+                mirror(values)
+
+    def _on_schedule(self) -> bool:
+        period = self.cfg.eval_every * self.order.steps_per_epoch
+        return self.step > 0 and (self.step % period == 0 or self.step == self.total_steps)
+
+    def evaluation_due(self) -> bool:
+        """Whether to score now. If so, all ranks get rank 0's BatchNorm statistics, which are the ones saved."""
+        due = (self._on_schedule() or self.step == self.last_step) and self.scored_step < self.step
+        if not due or self.stop_signal:
+            return False
+        if get_world_size() > 1:
+            for model in self._models.values():
+                for buffer in model.buffers():
+                    dist.broadcast(buffer, 0)
+        return True
+
+    def record(
+        self, scores: dict[str, float], lowest: Sequence[Sequence[str]] = (), highest: Sequence[Sequence[str]] = ()
+    ) -> None:
+        """Report scores and, in training, save.
+
+        Each group of names in `lowest` and `highest` gets a best_<first name>.pt, and its scores there as best_<name>.
+        """
+        self.say("  ".join([f"step {self.step}"] * self.training + [f"{k}: {v:.5g}" for k, v in scores.items()]))
+        winners = []
+        for sign, names in [(1, names) for names in lowest] + [(-1, names) for names in highest]:
+            best = self.best.get(f"best_{names[0]}", sign * math.inf)
+            if self.training and sign * scores.get(names[0], math.nan) < sign * best:
+                # A score taken at a pause sets no record, or pausing would change the run's result.
+                if self._on_schedule():
+                    self.best |= {f"best_{name}": scores[name] for name in names}
+                if self._on_schedule() or math.isinf(best):
+                    winners.append(names[0])
+        if is_main_process():
+            write_text(self.output / "metrics.json", to_json(scores | self.best, indent=1))
+        if self.training:
+            self._log(scores)
+            self.scored_step = self.step
+            for name in winners:
+                self.save(f"best_{name}.pt", best_for=name)
+            self.save("last.pt")
+
+    def save(self, name: str, **extra: Any) -> None:
+        if not is_main_process():
+            return
+        checkpoint = {
+            "format": CHECKPOINT_FORMAT,
+            "config": vars(self.cfg),
+            "step": self.step,
+            "scored_step": self.scored_step,
+            "best": self.best,
+            "samples": self.order.samples,
+            "data_path": str(Path(self.cfg.data).expanduser().resolve()),
+            "started_from": self.started_from,
+            "updater": self._updater.state_dict(),
+            **{key: model.state_dict() for key, model in self._models.items()},
+            **extra,
+        }
+        with atomic_write(self.output / name) as file:
+            torch.save(checkpoint, file)
+        if name == "last.pt":
+            self._saved_at = time.monotonic()
+            # Files past this step stem from before a rewind; they neither count nor go.
+            numbered = sorted(self.output.glob("step_" + 8 * "[0-9]" + ".pt"), reverse=True)
+            for path in [path for path in numbered if int(path.stem[5:]) <= self.step][self.cfg.keep :]:
+                path.unlink()
+
+
+def _cpu_name() -> str:
+    return str(torch.cpu.get_capabilities().get("cpu_name", platform.machine()))
+
+
+def _kill_workers() -> None:
+    # Workers ignore TERM, so one that an exception left alive would hang the interpreter at exit.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for worker in multiprocessing.active_children():
+        worker.kill()

@@ -1,0 +1,14 @@
+# A tiny network for the faces that `python demo.py star` draws.
+_base_: wflw.yml
+data: data/demo/star
+input_size: 64
+stacks: 1
+width: 64
+depth: 3
+batch_size: 16
+epochs: 14
+lr: 4e-3
+milestones: [11]
+ema_half_life: 300
+eval_every: 2
+log_every: 32

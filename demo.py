@@ -1,0 +1,156 @@
+"""Draw a small dataset in a task's real file formats, then train on it. Needs no network and no GPU.
+
+python demo.py star
+"""
+
+import argparse
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import yaml
+from PIL import Image, ImageDraw, ImageFilter
+
+HERE = Path(__file__).parent
+Colour = tuple[int, ...]
+
+
+def arc(centre: tuple[float, float], radii: tuple[float, float], count: int, turns: float = 1) -> np.ndarray:
+    """Points of an ellipse from its left end, clockwise on the screen."""
+    angles = np.pi + 2 * np.pi * turns * np.linspace(0, 1, count, endpoint=turns != 1)
+    return centre + radii * np.column_stack([np.cos(angles), np.sin(angles)])
+
+
+def face_shape(random: np.random.Generator, yaw: float) -> np.ndarray:
+    """WFLW's 98 points for one face, about 2 wide, with y downwards."""
+    vary = random.uniform
+    eye_x, eye_y, eye_size = vary(0.36, 0.48), vary(-0.36, -0.24), (vary(0.15, 0.21), vary(0.05, 0.11))
+    brow_y, brow_size = eye_y - vary(0.16, 0.28), (vary(0.2, 0.27), vary(0.04, 0.12))
+    nose_y, nose_width = vary(0.12, 0.28), vary(0.13, 0.22)
+    mouth_y, mouth_width, gap = nose_y + vary(0.3, 0.38), vary(0.24, 0.42), vary(0.01, 0.12)
+    left_brow, right_brow = (arc((x, brow_y), brow_size, 5, 0.5) for x in (-eye_x, eye_x))
+    lips = np.vstack([arc((0, mouth_y), (mouth_width, gap + 0.07), 12), arc((0, mouth_y), (0.8 * mouth_width, gap), 8)])
+    lips[:, 1] -= vary(-0.4, 0.9) * lips[:, 0] ** 2  # the smile
+    nostrils = np.linspace(-1, 1, 5)
+    points = np.vstack(
+        [
+            arc((0, -0.3), (vary(0.85, 1.05), vary(1.3, 1.5)), 33, -0.5),
+            left_brow,
+            left_brow[:0:-1] + (0, 0.07),
+            right_brow,
+            right_brow[-2::-1] + (0, 0.07),
+            np.linspace((0, eye_y), (0, nose_y - 0.08), 4),
+            np.column_stack([nose_width * nostrils, nose_y + 0.05 * (1 - nostrils**2)]),
+            arc((-eye_x, eye_y), eye_size, 8),
+            arc((eye_x, eye_y), eye_size, 8),
+            lips,
+            np.array([(-eye_x, eye_y), (eye_x, eye_y)]) + (vary(-0.06, 0.06), 0),
+        ]
+    )
+    depth = np.r_[np.zeros(33), np.full(65, 0.5)]
+    depth[51:60] += (0.05, 0.15, 0.25, 0.35, 0.1, 0.15, 0.2, 0.15, 0.1)
+    points[:, 0] += depth * yaw
+    return points
+
+
+def draw_face(random: np.random.Generator, size: int = 144) -> tuple[Image.Image, np.ndarray, np.ndarray]:
+    """A photo, its 98 points, and WFLW's six flags."""
+    flags = random.random(6) < 0.15
+    turned, _, dim, makeup, occluded, blurred = flags
+    shape = face_shape(random, yaw=random.uniform(-1, 1) * (0.6 if turned else 0.25))
+    flags[1] = shape[94, 1] - shape[90, 1] > 0.2  # expression: an open mouth
+    roll, scale = random.normal(0, 0.2), size * random.uniform(0.25, 0.32)
+    pose = scale * np.array([[np.cos(roll), np.sin(roll)], [-np.sin(roll), np.cos(roll)]])
+    centre = size * random.uniform(0.46, 0.54, 2)
+
+    def colour(low: Colour | int, high: Colour | int) -> Colour:
+        return tuple(random.integers(low, high, 3).tolist())
+
+    def canvas(points: np.ndarray) -> list[float]:  # drawn at twice the size, for smooth outlines
+        return (2 * (points @ pose + centre) + 0.5).ravel().tolist()
+
+    photo = Image.fromarray(random.integers(0, 256, (4, 4, 3), dtype=np.uint8)).resize((2 * size, 2 * size))
+    draw, hair = ImageDraw.Draw(photo), colour(0, (110, 80, 60))
+    skin = tuple(int(channel) for channel in random.uniform(0.55, 1) * np.array([250, 205, 175]))
+    draw.polygon(canvas(arc((0, -0.35), (1.12, 0.95), 24)), fill=hair)
+    draw.polygon(canvas(np.vstack([shape[32::-1], arc((0, -0.3), (shape[32, 0], 0.7), 12, 0.5)])), skin, "black", 2)
+    for brow, eye, pupil in ((shape[33:42], shape[60:68], shape[96]), (shape[42:51], shape[68:76], shape[97])):
+        draw.polygon(canvas(brow), fill=hair)
+        draw.polygon(canvas(eye), "white", "purple" if makeup else "black", 2)
+        draw.polygon(canvas(arc(pupil, (0.055, 0.055), 12)), fill=hair)
+    for nose in (shape[51:55], shape[55:60]):
+        draw.line(canvas(nose), fill=tuple(channel // 2 for channel in skin), width=3)
+    draw.polygon(canvas(shape[76:88]), fill="crimson" if makeup else colour((140, 50, 50), (200, 100, 100)))
+    draw.polygon(canvas(shape[88:96]), fill=(40, 10, 10))
+    if occluded:
+        draw.polygon(canvas(arc(shape[random.integers(98)], (0.35, 0.25), 4)), fill=colour(0, 256))
+    photo = photo.reduce(2).filter(ImageFilter.GaussianBlur(1.5 * float(blurred)))
+    return photo.point(lambda value: value // 2) if dim else photo, shape @ pose + centre, flags
+
+
+def write_faces(folder: Path, train: int = 512, test: int = 64) -> None:
+    """Drawn faces in the layout of WFLW as downloaded."""
+    images, lists = folder / "WFLW_images", folder / "WFLW_annotations/list_98pt_rect_attr_train_test"
+    (images / "0--Drawn").mkdir(parents=True)
+    lists.mkdir(parents=True)
+    random = np.random.default_rng(0)
+    for split, count in (("train", train), ("test", test)):
+        rows = []
+        for number in range(count):
+            photo, points, flags = draw_face(random)
+            name = f"0--Drawn/{split}_{number}.jpg"
+            photo.save(images / name, quality=92)
+            box_and_flags = np.r_[points.min(0), points.max(0), flags].astype(int)
+            rows.append(" ".join([*(f"{value:.3f}" for value in points.ravel()), *map(str, box_and_flags), name]))
+        (lists / f"list_98pt_rect_attr_{split}.txt").write_text("\n".join(rows) + "\n")
+
+
+# task: (what draws its data, its headline score, how to say that score)
+TASKS = {"star": (write_faces, "nme", "NME (mean error, in % of the distance between the eyes' outer corners)")}
+
+
+def run(*arguments: str) -> None:
+    print("$ python", shlex.join(arguments), flush=True)
+    if status := subprocess.call([sys.executable, *arguments]):
+        sys.exit(status)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("--data-only", action="store_true", help="stop after drawing the data")
+    args = parser.parse_args()
+    write_data, metric, meaning = TASKS[args.task]
+    config = HERE / f"configs/{args.task}_demo.yml"
+    data, output = Path(yaml.safe_load(config.read_text())["data"]), Path("runs", config.stem)
+    if not data.exists():  # it gets its name when whole, so an interrupted drawing is never trained on
+        partial = data.with_suffix(".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        write_data(partial)
+        partial.rename(data)
+    print(f"The drawn data is in {data}")
+    if args.data_only:
+        return
+    command = os.path.relpath(HERE / f"train_{args.task}.py"), "--config", os.path.relpath(config)
+    if (output / "last.pt").exists():
+        print(f"{output} holds an earlier run, which continues if it is unfinished. Delete it to train anew.")
+    else:
+        run(*command, "--opts", "max_steps=0")  # scores the untrained network
+    run(*command)
+    scores = [row for row in map(json.loads, (output / "log.jsonl").read_text().splitlines()) if metric in row]
+    print(f"\n{meaning}")
+    for when, row in (("before", scores[0]), ("after", scores[-1])):
+        print(f"  {when + ':':7} {row[metric]:6.2f}  (step {row['step']})")
+    print(f"Picture: {output / 'evaluation.png'}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,33 @@
+import json
+
+import pytest
+import torch
+from hypothesis import settings
+from reference.fill import fill
+from support import REFERENCE
+
+import demo
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def authors_state():
+    """Made-up weights of the published size, under the authors' names."""
+    return fill(json.loads((REFERENCE / "weights.json").read_text()))
+
+
+@pytest.fixture(scope="session")
+def authors_file(authors_state, tmp_path_factory):
+    path = tmp_path_factory.mktemp("weights") / "W.pkl"
+    torch.save({"net": authors_state}, path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def drawn(tmp_path_factory):
+    """21 training and 7 test faces in WFLW's layout: numbers that no batch or world size divides."""
+    folder = tmp_path_factory.mktemp("drawn") / "WFLW"
+    demo.write_faces(folder, train=21, test=7)
+    return folder

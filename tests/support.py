@@ -1,0 +1,62 @@
+"""Paths and helpers that several test files use."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import common
+import train_star as star
+
+ROOT = Path(__file__).resolve().parent.parent
+REFERENCE = ROOT / "tests/reference/star"
+SHARED = ROOT.parent / "shared"
+TINY = ["input_size=32", "stacks=2", "width=16", "depth=2", "batch_size=4", "precision=fp32", "ema_half_life=8"]
+# Threads change the order of sums, and the tests compare launchers bit for bit.
+ENV = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+
+
+def config(name="wflw", *opts):
+    return common.load_config(star.Config, ROOT / f"configs/{name}.yml", opts)
+
+
+def tiny_arguments(data, output, *opts):
+    """Two epochs of a tiny network; on the `drawn` fixture that is 10 steps."""
+    opts = [f"data={data}", *TINY, "epochs=2", "milestones=[1]", "log_every=1", "device=cpu", *opts]
+    return ["--config", str(ROOT / "configs/wflw.yml"), "--output", str(output), "--opts", *opts]
+
+
+def call(*arguments):
+    """Run train_star.py in this process, which saves importing torch again."""
+    star.main([str(argument) for argument in arguments])
+
+
+def launch(*command, status=0, env=ENV, **options):
+    done = subprocess.run([str(part) for part in command], env=env, capture_output=True, text=True, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def metrics(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def log(folder):
+    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+
+
+def checkpoint(folder, name="last.pt"):
+    return torch.load(folder / name, weights_only=True)
+
+
+def assert_same_run(one, other):
+    """Bit for bit: weights, their average, the optimizer's state and the scores."""
+    first, second = checkpoint(one), checkpoint(other)
+    for key in ("step", "model", "ema", "best"):
+        torch.testing.assert_close(first[key], second[key], rtol=0, atol=0)
+    torch.testing.assert_close(*(c["updater"]["optimizer"]["state"] for c in (first, second)), rtol=0, atol=0)
+    assert metrics(one) == metrics(other)
