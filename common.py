@@ -1,6 +1,7 @@
-"""Plumbing that the training scripts share: config, processes, meters, batches, updates, checkpoints, the run folder.
+"""Plumbing that the training scripts share. Nothing here knows a task, and importing it changes nothing.
 
-Nothing here knows a task, and importing it changes nothing. docs/cluster.md describes the behaviour.
+A script uses four things: Run (config, device, folder), Updater (mixed precision, accumulation, DDP), EMA, and
+Progress (batches, log, checkpoints). docs/cluster.md describes their behaviour.
 """
 
 import argparse
@@ -21,7 +22,9 @@ import os
 import platform
 import random
 import re
+import reprlib
 import resource
+import shutil
 import signal
 import statistics
 import subprocess
@@ -31,7 +34,7 @@ import types
 import typing
 import zipfile
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar
@@ -74,6 +77,8 @@ def exit_on_user_error() -> Iterator[None]:
     except UserError as error:
         sys.stderr.write(f"error: {' '.join(str(error).splitlines())}\n")
         sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 @contextlib.contextmanager
@@ -166,6 +171,10 @@ class RunConfig:
         self.require_at_least(1, "batch_size", "micro_batch_size", "epochs", "log_every", "save_every", "eval_every")
         self.require_at_least(0, "lr", "seed", "max_steps", "workers", "keep")
 
+    @property
+    def data_path(self) -> Path:
+        return Path(self.data).expanduser()
+
     def require_at_least(self, least: float, *keys: str) -> None:
         for key in keys:
             value = getattr(self, key)
@@ -219,16 +228,14 @@ def _typed_value(schema: type[RunConfig], key: str, value: yaml.Node | str, sour
         hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(key.lower(), kinds, n=1))
         raise UserError(f"{source}: unknown key {key!r}{hint}")
     kind = kinds[key]
+    plain: Any = _parse_yaml(value, source) if isinstance(value, str) and typing.get_origin(kind) is list else value
     try:
-        node = _parse_yaml(value, source) if isinstance(value, str) and typing.get_origin(kind) is list else value
-        if isinstance(node, yaml.Node):
-            node = yaml.constructor.BaseConstructor().construct_document(node)
-        return _convert(node, kind)
+        if isinstance(plain, yaml.Node):
+            plain = yaml.constructor.BaseConstructor().construct_document(plain)
+        return _convert(plain, kind)
     except (ValueError, yaml.YAMLError):
-        expected = (
-            kind.__name__ if kind in (str, int, float, bool) else re.sub(r"typing\.|Literal|Union", "", str(kind))
-        )
-        raise UserError(f"{source}: {key}: expected {expected}" + isinstance(node, str) * f", got {node!r}") from None
+        expected = kind.__name__ if isinstance(kind, type) else re.sub(r"typing\.(Literal|Union)", "", str(kind))
+        raise UserError(f"{source}: {key}: expected {expected}, got {reprlib.repr(plain)}") from None
 
 
 def read_config(schema: type[RunConfig], path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
@@ -495,13 +502,19 @@ def peak_memory_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
+def progress_bar(items: Iterable[T] | None = None, **options: Any) -> tqdm:
+    """Shown by rank 0, and only on a terminal."""
+    return tqdm(items, leave=False, file=sys.stdout, disable=None if is_main_process() else True, **options)
+
+
 class MetricLogger:
     """Named meters, and a loop wrapper that shows them: as a bar on a terminal, else as lines, and in `log_file`."""
 
     def __init__(self, delimiter: str = "  ", log_file: Path | None = None) -> None:
         self.meters: dict[str, SmoothedValue] = defaultdict(SmoothedValue)
         self.delimiter, self.log_file = delimiter, log_file
-        self.data_time = 0.0  # seconds that log_every waited for the current item
+        self.step_time, self.data_time = SmoothedValue(), SmoothedValue()  # seconds, measured by log_every
+        self._step_began = self._first_step_time = 0.0
 
     def update(self, n: float = 1, **values: float | Tensor) -> None:
         """Record means over `n` samples."""
@@ -532,26 +545,27 @@ class MetricLogger:
         """Yield the items, numbered from `start` + 1 of `total`, and report after every `print_freq`-th."""
         if total is None and isinstance(iterable, Sized):
             total = start + len(iterable)
-        step_time, data_time = SmoothedValue(print_freq), SmoothedValue(print_freq)
-        quiet = not (is_main_process() and sys.stdout.isatty())
-        with tqdm(desc=header, initial=start, total=total, disable=quiet, leave=False, file=sys.stdout) as bar:
-            began = time.perf_counter()
+        with progress_bar(desc=header, initial=start, total=total) as bar:
+            self._step_began = time.perf_counter()
             for number, item in enumerate(iterable, start + 1):
-                self.data_time = time.perf_counter() - began
+                self.data_time.update(time.perf_counter() - self._step_began)
                 yield item
-                if number == start + 2:  # the first step holds start-up, which the ETA must not
-                    step_time, data_time = SmoothedValue(print_freq), SmoothedValue(print_freq)
-                step_time.update(time.perf_counter() - began)
-                data_time.update(self.data_time)
-                began = time.perf_counter()
+                began, self._step_began = self._step_began, time.perf_counter()
+                self.step_time.update(self._step_began - began)
+                self._first_step_time = self._first_step_time or self.step_time.value
                 bar.update()
-                if number % print_freq and number != total:
-                    continue
-                eta = timedelta(seconds=round((total - number) * step_time.global_avg)) if total else "?"
-                times = f"time: {step_time.avg:.4f}", f"data: {data_time.avg:.4f}", f"max mem: {peak_memory_mb():.0f}"
-                parts = header, f"[{number}/{total or '?'}]", f"eta: {eta}", str(self), *times
-                self.say(self.delimiter.join(filter(None, parts)), show=quiet)
-                bar.set_postfix_str(str(self))
+                if number % print_freq == 0 or number == total:
+                    eta = self._eta(total - number) if total else "?"
+                    times = f"time: {self.step_time.avg:.4f}", f"data: {self.data_time.avg:.4f}"
+                    parts = header, f"[{number}/{total or '?'}]", f"eta: {eta}", str(self), *times
+                    line = self.delimiter.join([*filter(None, parts), f"max mem: {peak_memory_mb():.0f}"])
+                    self.say(line, show=bool(bar.disable))
+                    bar.set_postfix_str(str(self))
+
+    def _eta(self, steps_left: int) -> timedelta:
+        seconds, steps = self.step_time.total, self.step_time.count
+        pace = (seconds - self._first_step_time) / (steps - 1) if steps > 1 else seconds  # the first holds start-up
+        return timedelta(seconds=round(pace * steps_left))
 
     def say(self, line: str, show: bool = True) -> None:
         if show:
@@ -579,13 +593,13 @@ class Order:
     """
 
     def __init__(self, samples: int, cfg: RunConfig, rank: int = 0, world_size: int = 1) -> None:
-        self.samples, self.seed, self.rank, self.world_size = samples, cfg.seed, rank, world_size
+        self.samples, self.seed = samples, cfg.seed
         self.batch_size = min(cfg.batch_size, samples)
         self.steps_per_epoch = samples // self.batch_size
         self.micro_batches = math.ceil(self.batch_size / (world_size * cfg.micro_batch_size))
         # Every rank runs as many micro-batches, since BatchNorm and DDP wait for each other in each.
-        parts = np.array_split(np.arange(self.batch_size), self.micro_batches * world_size)
-        self.positions = parts[rank::world_size]
+        self.parts = np.array_split(np.arange(self.batch_size), self.micro_batches * world_size)
+        self.positions = self.parts[rank::world_size]  # in the batch, of each of this rank's micro-batches
 
     def micro_batch_indices(self, start: int, stop: int) -> Iterator[tuple[int, list[int]]]:
         """(epoch, indices) of this rank's micro-batches in steps `start` to `stop`."""
@@ -621,6 +635,13 @@ def _start_worker(_: int) -> None:
     # Launchers signal workers too, and their death would end the run before it has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+def _kill_workers() -> None:
+    # Since they ignore TERM, one that an exception left alive would hang the interpreter at exit.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for worker in multiprocessing.active_children():
+        worker.kill()
 
 
 def load_batches(
@@ -669,6 +690,10 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.amp.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
+def running_statistics(model: nn.Module) -> list[Tensor]:
+    return [buffer for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
+
+
 class Updater:
     """One optimizer step from any number of micro-batches and ranks, with loss scaling and clipping.
 
@@ -686,7 +711,7 @@ class Updater:
     ) -> None:
         self.optimizer, self.dtype, self.max_grad_norm = optimizer, dtype, max_grad_norm
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self.statistics = [buffer for name, buffer in model.named_buffers() if "running_" in name]
+        self.statistics = running_statistics(model)
         self.device = self.parameters[0].device
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
         self.no_sync: Any = contextlib.nullcontext
@@ -743,8 +768,8 @@ class EMA:
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         self.module, self.decay = copy.deepcopy(model).float().eval().requires_grad_(False), decay
-        pairs = list(zip(self.module.state_dict().values(), model.state_dict().values(), strict=True))
-        pairs = list({id(ours.untyped_storage()): (ours, live) for ours, live in pairs}.values())  # tied weights once
+        averages, live = ([t.detach() for t in (*m.parameters(), *m.buffers())] for m in (self.module, model))
+        pairs = list(zip(averages, live, strict=True))
         self._floats = list(zip(*(pair for pair in pairs if pair[0].is_floating_point()), strict=True))
         self._counters = list(zip(*(pair for pair in pairs if not pair[0].is_floating_point()), strict=True))
 
@@ -819,30 +844,11 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) 
 
 
 class Run(typing.Generic[ConfigT]):
-    """One launch of a script: its config, device and folder and, in training, its place in the run.
-
-    with Run(Config, args) as run:
-        for epoch in run.epochs(dataset, model, updater, ema):  # resumes
-            for micro_batches in run.steps():                   # logs, saves, and ends early when it must
-                ...
-            if run.evaluation_due():
-                run.record(scores, lowest=[["error"]])
-    """
+    """One launch of a script, as a context manager: its config, folder, starting checkpoint, device and precision."""
 
     def __init__(self, schema: type[ConfigT], args: argparse.Namespace) -> None:
         self.training = not (args.eval or args.predict)
-        self._find_files(args)
-        saved = self.checkpoint["config"] if is_ours(self.checkpoint) else None
-        require(args.config or saved, "--config is needed, unless --weights or --resume is one of our checkpoints")
-        self.cfg = load_config(schema, args.config, args.opts, saved)
         self.script = Path(inspect.getfile(schema))
-        self.step, self.scored_step = 0, -1
-        self.best: dict[str, float] = {}
-        self.stop_signal = self._caught_signal = self._skipped_in_a_row = 0
-        self._mirrors: list[Any] = []
-
-    def _find_files(self, args: argparse.Namespace) -> None:
-        """Settle the folder, and the checkpoint that this launch starts from (empty if none)."""
         given = args.resume or args.weights
         require(args.config or given or args.output, "give --config FILE; --help lists the options")
         if args.output or args.config:
@@ -850,58 +856,52 @@ class Run(typing.Generic[ConfigT]):
         else:
             self.output = args.resume.parent if args.resume else Path("runs", given.resolve().parent.name)
         last = self.output / "last.pt"
-        if args.eval and given and not args.output and last.exists():  # the run there keeps its metrics.json
-            self.output /= f"eval_{given.stem}"
         resume = args.resume or (last if last.exists() else None)
         self.resuming = bool(self.training and resume)
         self.weights: Path | None = resume if self.resuming else args.weights or resume
         require(self.training or self.weights, f"there are no weights to use: give --weights FILE ({last} is absent)")
+        if self.weights and args.eval and not args.output and last.exists():  # the run there keeps its metrics.json
+            self.output /= f"eval_{self.weights.stem}"
         self.checkpoint = read_checkpoint(self.weights) if self.weights else {}
-        require(is_ours(self.checkpoint) or not self.resuming, f"{resume}: not one of our runs; use it with --weights")
-        inherited = self.checkpoint["started_from"] if self.resuming else None
-        self.started_from = str(args.weights.resolve()) if args.weights else inherited
+        saved = self.checkpoint["config"] if is_ours(self.checkpoint) else None
+        require(saved or not self.resuming, f"{resume}: not one of our runs; start from it with --weights")
+        require(saved or args.config, "--config is needed, unless --weights or --resume is one of our checkpoints")
+        self.cfg = load_config(schema, args.config, args.opts, saved)
+        self.started_from = str(args.weights.resolve()) if args.weights else self.checkpoint.get("started_from")
+        if self.resuming:
+            self._require_same_run(self.checkpoint, resume)
 
     def __enter__(self) -> Self:
-        with contextlib.ExitStack() as self._cleanup:
-            cfg, self.device = self.cfg, init_distributed(self.cfg.device)
+        with contextlib.ExitStack() as self.cleanup:
+            self.device = init_distributed(self.cfg.device)
             if dist.is_initialized():
-                self._cleanup.callback(dist.destroy_process_group)
-            cpus = tune_process(self.device, cfg.precision)
+                self.cleanup.callback(dist.destroy_process_group)
+            self.cleanup.callback(_kill_workers)
+            cpus = tune_process(self.device, self.cfg.precision)
             # On a CPU the model needs the cores, and loading is a small part of a step.
             spare_cpus = min(cpus - 1, 16) if self.device.type == "cuda" else cpus // 8
-            self.workers = spare_cpus if cfg.workers == "auto" else cfg.workers
-            self.dtype = choose_precision(cfg.precision, self.device)
-            self.meters = MetricLogger()
-            self._claim_folder()
-            torch.manual_seed(cfg.seed)
-            self._cleanup = self._cleanup.pop_all()
+            self.workers = spare_cpus if self.cfg.workers == "auto" else self.cfg.workers
+            self.dtype = choose_precision(self.cfg.precision, self.device)
+            if is_main_process():
+                with blame(self.output, OSError):
+                    self.output.mkdir(parents=True, exist_ok=True)
+                    if self.training:
+                        self._claim_folder()
+            torch.manual_seed(self.cfg.seed)
+            self.cleanup = self.cleanup.pop_all()
         return self
 
-    def __exit__(self, kind: type | None, *_: object) -> None:
-        self._cleanup.close()
-        if self.stop_signal and kind is None:
-            sys.exit(128 + self.stop_signal)
-
-    def say(self, line: str) -> None:
-        self.meters.say(line)
+    def __exit__(self, *_: object) -> None:
+        self.cleanup.close()
 
     def _claim_folder(self) -> None:
-        """Make sure that training here would continue this very run, and that no other process is doing so."""
-        if self.resuming:
-            self._require_same_run(self.checkpoint, self.weights)
-        if not is_main_process():
-            return
-        with blame(self.output, OSError):
-            self.output.mkdir(parents=True, exist_ok=True)
-            if not self.training:
-                return
-            lock = self._cleanup.enter_context((self.output / ".lock").open("w"))
+        lock = self.cleanup.enter_context((self.output / ".lock").open("w"))
         try:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             raise UserError(f"{self.output}: another run is training here; choose another --output") from None
         except OSError as error:
-            self.say(f"{self.output} cannot be locked ({error.strerror}): start no second run in it")
+            print0(f"{self.output} cannot be locked ({error.strerror}): start no second run in it")
         present = [path for name in ("last.pt", "best_*.pt", "step_*.pt") for path in self.output.glob(name)]
         if present and present[0] != self.weights:
             self._require_same_run(read_checkpoint(present[0]), present[0])
@@ -912,25 +912,21 @@ class Run(typing.Generic[ConfigT]):
         now = vars(self.cfg) | {"--weights": self.started_from}
         changed = [key for key in then if key not in FREE_KEYS and then[key] != now.get(key)]
         listed = ", ".join(f"{key} ({then[key]!s:.60} -> {now.get(key)!s:.60})" for key in changed)
-        require(
-            not changed, f"{path} is a run with another {listed}; choose another --output, with --weights to reuse it"
-        )
+        require(not changed, f"{path} is from a run with another {listed}; give this run its own --output")
 
     def describe(self) -> None:
         """Write down what ran. Scoring leaves a training run's description alone."""
         if not is_main_process() or (not self.training and (self.output / "log.jsonl").exists()):
             return
-        commit = None
-        with contextlib.suppress(OSError):
-            git = ["git", "describe", "--always", "--dirty"]
-            commit = subprocess.run(git, cwd=self.script.parent, capture_output=True, text=True).stdout.strip()
+        git = ["git", "-C", str(self.script.parent), "describe", "--always", "--dirty"]
+        cpu_name = torch.cpu.get_capabilities().get("cpu_name")
         environment = {
             "command": sys.argv,
-            "commit": commit or None,
+            "commit": shutil.which("git") and subprocess.run(git, capture_output=True, text=True).stdout.strip(),
             "python": platform.python_version(),
             **{module.__name__: str(module.__version__) for module in (torch, np, Image)},
             "platform": platform.platform(),
-            "device": torch.cuda.get_device_name() if self.device.type == "cuda" else _cpu_name(),
+            "device": torch.cuda.get_device_name() if self.device.type == "cuda" else cpu_name,
             "processes": get_world_size(),
             "threads": torch.get_num_threads(),
             "workers": self.workers,
@@ -947,144 +943,165 @@ class Run(typing.Generic[ConfigT]):
         indices = np.array_split(np.arange(len(dataset)), get_world_size())[get_rank()].tolist()
         size = self.cfg.micro_batch_size
         keys = [(0, indices[start : start + size]) for start in range(0, len(indices), size)]
-        batches = load_batches(dataset, keys, self.cfg.seed, min(self.workers, max(len(keys) - 1, 0)), self.device)
-        self._cleanup.callback(batches.close)
-        quiet = not (is_main_process() and sys.stdout.isatty())
-        bar = tqdm(keys, "scoring", leave=False, file=sys.stdout, disable=quiet)
-        for (_, chosen), batch in zip(bar, batches, strict=True):
+        batches = load_batches(dataset, keys, self.cfg.seed, min(self.workers, len(keys)), self.device)
+        for (_, chosen), batch in zip(progress_bar(keys, desc="scoring"), batches, strict=True):
             yield chosen, to_device(batch, self.device)
 
-    def epochs(self, dataset: Any, model: nn.Module, updater: Updater, ema: EMA | None = None) -> Iterator[int]:
-        """Restore the run, then yield the epochs (from 0) that are left, the first and last perhaps in part."""
-        cfg, self._updater = self.cfg, updater
-        self._models = {"model": model} | ({"ema": ema.module} if ema else {})
-        self.order = order = Order(len(dataset), cfg, get_rank(), get_world_size())
-        if self.resuming:
-            self._restore()
-        self.checkpoint = {}  # frees its memory
-        self.total_steps = cfg.epochs * order.steps_per_epoch
-        self.last_step = max(self.step, min(self.total_steps, math.inf if cfg.max_steps is None else cfg.max_steps))
-        self.describe()
-        self._open_logs()
-        self.say(
-            f"{'resuming at' if self.resuming else 'starting at'} step {self.step} of {self.total_steps} in {self.output}:"
-            f" batch {order.batch_size} as {get_world_size()} process(es) x {order.micro_batches} micro-batch(es),"
-            f" {self.device.type}, {str(self.dtype).removeprefix('torch.')}, {self.workers} workers"
-        )
-        for number in STOP_SIGNALS:
-            self._cleanup.callback(signal.signal, number, signal.signal(number, self._catch_signal))
-        keys = order.micro_batch_indices(self.step, self.last_step)
-        self._batches = load_batches(dataset, keys, cfg.seed, self.workers, self.device)
-        self._cleanup.callback(_kill_workers)
-        self._cleanup.callback(self._batches.close)
-        self._saved_at = time.monotonic()
+    def write_metrics(self, scores: Mapping[str, float]) -> None:
+        if is_main_process():
+            write_text(self.output / "metrics.json", to_json(scores, indent=1))
+
+
+class Log(MetricLogger):
+    """A training run's log: the terminal, log.txt, log.jsonl and the mirrors. It continues from a checkpoint's step."""
+
+    def __init__(self, run: Run, step: int, scored_step: int) -> None:
+        super().__init__(log_file=run.output / "log.txt")
+        self.path = run.output / "log.jsonl"
+        self._mirrors: list[Callable[[dict[str, float], int], object]] = []
+        self._skipped_in_a_row, self._seconds_logged, self._waited_logged = 0, 0.0, 0.0
         self._start_interval()
-        # A run saved at the end of an epoch enters it again, without steps, for an evaluation that may be owed.
-        for self.epoch in itertools.count(max(self.step - 1, 0) // order.steps_per_epoch):
-            yield self.epoch
-            if self.stop_signal or self.step == self.last_step:
-                break
-        outcome = "finished" if self.step >= self.total_steps else "paused"
-        self.say(f"{outcome} at step {self.step} of {self.total_steps}; saved in {self.output / 'last.pt'}")
-
-    def _restore(self) -> None:
-        saved, samples = self.checkpoint, self.order.samples
-        require(saved["samples"] == samples, f"data: {samples} samples, but {self.weights} had {saved['samples']}")
-        for name, model in self._models.items():
-            load_weights(model, saved[name], self.weights)
-        self._updater.load_state_dict(saved["updater"])
-        self.step, self.scored_step, self.best = saved["step"], saved["scored_step"], saved["best"]
-
-    def _catch_signal(self, number: int, _: object) -> None:
-        self._caught_signal = number
-
-    def steps(self) -> Iterator[list[MicroBatch]]:
-        """Yield this rank's micro-batches for each step that is left in the epoch."""
-        cfg, order = self.cfg, self.order
-        stop = min((self.epoch + 1) * order.steps_per_epoch, self.last_step)
-        sizes = [len(positions) for positions in order.positions]
-        steps = (
-            [MicroBatch(next(self._batches), size, size / order.batch_size) for size in sizes]
-            for _ in itertools.takewhile(lambda _: not self.stop_signal, range(self.step, stop))
-        )
-        self.meters = MetricLogger(log_file=self.meters.log_file)
-        self.meters.add_meter("lr", SmoothedValue(1, "{value:.3g}"))
-        began, header = time.perf_counter(), f"epoch {self.epoch + 1}/{cfg.epochs}"
-        for micro_batches in self.meters.log_every(steps, cfg.log_every, header, self.step, self.last_step):
-            # Seeded afresh, so that a checkpoint needs no generator states and suits any number of ranks.
-            seed_host(cfg.seed, "step", self.step, get_rank())
-            if self.device.type == "cuda":
-                torch.cuda.manual_seed(random.getrandbits(63))
-            self._waited += self.meters.data_time
-            yield micro_batches
-            self.step += 1
-            log_due = self.step % cfg.log_every == 0 or self.step == self.last_step
-            if log_due or self.device.type == "cpu" or get_world_size() == 1:  # agreeing makes GPUs wait
-                self.stop_signal = max(gather_objects(self._caught_signal))
-            if log_due or self.stop_signal:
-                self._log_interval(time.perf_counter() - began)
-                began = time.perf_counter()
-            if cfg.keep and self.step % cfg.save_every == 0:
-                self.save(f"step_{self.step:08d}.pt")
-            overdue = time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES
-            if overdue or self.stop_signal or self.step % cfg.save_every == 0 or self.step == self.last_step:
-                self.save("last.pt")
-        self._seconds += time.perf_counter() - began
-
-    def update(self, n: float = 1, **values: float | Tensor) -> None:
-        """Log means over `n` samples."""
-        self.meters.update(n, **values)
-        self._interval.update(n, **values)
-
-    def _start_interval(self) -> None:
-        self._interval, self._logged_step, self._seconds, self._waited = MetricLogger(), self.step, 0.0, 0.0
-        self._interval.add_meter("grad_norm", SmoothedValue(window_size=None))
-
-    def _log_interval(self, seconds: float) -> None:
-        began = time.perf_counter()
-        self._interval.synchronize_between_processes()  # waits for the device, which is time spent on these steps
-        seconds += self._seconds + time.perf_counter() - began
-        record = {name: meter.global_avg for name, meter in self._interval.meters.items()}
-        record.update({"lr": self._interval.lr.value} if "lr" in record else {})
-        samples = (self.step - self._logged_step) * self.order.batch_size
-        self._log({**record, "samples_per_s": samples / seconds, "data_wait_s": self._waited})
-        for step, norm in enumerate(self._interval.grad_norm.values, self._logged_step + 1):
-            self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
-            if self._skipped_in_a_row:
-                self.say(f"step {step} was skipped: its gradient is {norm}")
-            first = step - self._skipped_in_a_row + 1
-            require(self._skipped_in_a_row < MAX_SKIPPED_IN_A_ROW, f"no finite gradient since step {first}; lower lr?")
-        self._start_interval()
-
-    def _open_logs(self) -> None:
         if not is_main_process():
             return
-        path, self.meters.log_file = self.output / "log.jsonl", self.output / "log.txt"
         # What follows the checkpoint will be logged again. The piece after the last newline is empty or torn.
-        with blame(path, ValueError):
-            records = [json.loads(line) for line in read_text(path).split("\n")[:-1]] if path.exists() else []
-        kept = [r for r in records if r["step"] <= (self.step if "samples_per_s" in r else self.scored_step)]
-        write_text(path, "".join(map(to_json, kept)))
-        if self.cfg.tensorboard:
+        with blame(self.path, ValueError):
+            rows = [json.loads(line) for line in read_text(self.path).split("\n")[:-1]] if self.path.exists() else []
+        kept = [row for row in rows if row["step"] <= (step if "samples_per_s" in row else scored_step)]
+        write_text(self.path, "".join(map(to_json, kept)))
+        if run.cfg.tensorboard:
             import_optional("tensorboard", "tensorboard=true")
             from torch.utils.tensorboard import SummaryWriter
 
-            board = self._cleanup.enter_context(SummaryWriter(self.output / "tensorboard", purge_step=self.step + 1))
-            self._mirrors.append(lambda values: [board.add_scalar(*pair, self.step) for pair in values.items()])
-        if self.cfg.wandb:
+            board = run.cleanup.enter_context(SummaryWriter(run.output / "tensorboard", purge_step=step + 1))
+            self._mirrors.append(lambda values, step: [board.add_scalar(*pair, step) for pair in values.items()])
+        if run.cfg.wandb:  # each launch is a run in one group, since W&B cannot take steps back
+            project, group = os.environ.get("WANDB_PROJECT", run.script.stem), run.output.resolve().name
             wandb = import_optional("wandb", "wandb=true")
-            project = os.environ.get("WANDB_PROJECT", self.script.stem)
-            group = self.output.resolve().name  # each launch is a W&B run, since W&B cannot take back steps
-            session = wandb.init(project=project, group=group, dir=self.output, config=vars(self.cfg))
-            self._cleanup.callback(session.finish)
-            self._mirrors.append(lambda values: session.log(values, step=self.step))
+            session = wandb.init(project=project, group=group, dir=run.output, config=vars(run.cfg))
+            run.cleanup.callback(session.finish)
+            self._mirrors.append(lambda values, step: session.log(values, step=step))
 
-    def _log(self, values: dict[str, float]) -> None:
+    def _start_interval(self) -> None:
+        self._interval = MetricLogger()
+        self._interval.add_meter("grad_norm", SmoothedValue(window_size=None))
+
+    def update(self, n: float = 1, **values: float | Tensor) -> None:
+        super().update(n, **values)
+        self._interval.update(n, **values)
+
+    def write(self, step: int, epoch: int, values: dict[str, float]) -> None:
         if is_main_process():
-            with blame(self.output, OSError), (self.output / "log.jsonl").open("a") as file:
-                file.write(to_json({"step": self.step, "epoch": self.epoch + 1, **values}))
+            with blame(self.path, OSError), self.path.open("a") as file:
+                file.write(to_json({"step": step, "epoch": epoch + 1, **values}))
             for mirror in self._mirrors:
-                mirror(values)
+                mirror(values, step)
+
+    def write_interval(self, step: int, epoch: int, samples: int) -> None:
+        """Write all ranks' means since the last call, and report the steps that were skipped."""
+        self._interval.synchronize_between_processes()
+        means = {name: meter.global_avg for name, meter in self._interval.meters.items()}
+        # Read after that wait for the device, which belongs to these steps. Evaluations are not counted.
+        seconds, waited = self.step_time.total + time.perf_counter() - self._step_began, self.data_time.total
+        times = {
+            "samples_per_s": samples / (seconds - self._seconds_logged),
+            "data_wait_s": waited - self._waited_logged,
+        }
+        self._seconds_logged, self._waited_logged = seconds, waited
+        self.write(step, epoch, means | {"lr": self._interval.meters["lr"].value} | times)
+        norms = self._interval.grad_norm.values
+        for number, norm in enumerate(norms, step - len(norms) + 1):
+            self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
+            if self._skipped_in_a_row:
+                self.say(f"step {number} was skipped: its gradient is {norm}")
+            first = number - self._skipped_in_a_row + 1
+            require(self._skipped_in_a_row < MAX_SKIPPED_IN_A_ROW, f"no finite gradient since step {first}; lower lr?")
+        self._start_interval()
+
+
+class Progress:
+    """Where training stands. It restores that, hands out the batches that are left, and logs and saves on the way.
+
+    for epoch in progress.epochs():
+        for micro_batches in progress.steps():
+            ...
+        if progress.evaluation_due():
+            progress.record(scores, lowest=[["error"]])
+    """
+
+    def __init__(self, run: Run, dataset: Any, model: nn.Module, updater: Updater, ema: EMA | None = None) -> None:
+        self.run, self.cfg, self.updater = run, run.cfg, updater
+        self.models = {"model": model} | ({"ema": ema.module} if ema else {})
+        self.order = order = Order(len(dataset), run.cfg, get_rank(), get_world_size())
+        self.step, self.scored_step = 0, -1
+        self.best: dict[str, float] = {}
+        if run.resuming:
+            self._restore(run.checkpoint)
+        run.checkpoint.clear()  # frees its memory
+        # A run saved at the end of an epoch enters it again, without steps, for an evaluation that may be owed.
+        self.epoch = max(self.step - 1, 0) // order.steps_per_epoch
+        self.total_steps = run.cfg.epochs * order.steps_per_epoch
+        pause = self.total_steps if run.cfg.max_steps is None else run.cfg.max_steps
+        self.last_step = max(self.step, min(self.total_steps, pause))
+        keys = order.micro_batch_indices(self.step, self.last_step)
+        self._batches = load_batches(dataset, keys, run.cfg.seed, run.workers, run.device)
+        run.cleanup.callback(self._batches.close)
+        run.describe()
+        self.log = Log(run, self.step, self.scored_step)
+        self._logged_step, self._saved_at = self.step, time.monotonic()
+        self._caught_signal = self._stop_signal = 0  # this rank's, and the one that all ranks have agreed on
+        for number in STOP_SIGNALS:
+            run.cleanup.callback(signal.signal, number, signal.signal(number, self._catch_signal))
+
+    def _catch_signal(self, number: int, _: object) -> None:
+        if number == self._caught_signal == signal.SIGINT:  # a second Ctrl-C does not wait for the save
+            raise KeyboardInterrupt
+        self._caught_signal = number
+
+    def epochs(self) -> Iterator[int]:
+        """The epochs that are left, from 0; the first and last perhaps in part. After a signal the process exits."""
+        run, order = self.run, self.order
+        self.log.say(
+            f"{run.output}: {'resuming' if run.resuming else 'starting'} at step {self.step} of {self.total_steps};"
+            f" batch {order.batch_size} over {get_world_size()} process(es) x {order.micro_batches} micro-batch(es);"
+            f" {run.device.type}, {str(run.dtype).removeprefix('torch.')}, {run.workers} workers"
+        )
+        yield self.epoch
+        while self.step < self.last_step and not self._stop_signal:
+            self.epoch += 1
+            yield self.epoch
+        outcome = "finished" if self.step >= self.total_steps and not self._stop_signal else "paused"
+        self.log.say(f"{outcome} at step {self.step} of {self.total_steps}; the weights are in {run.output}")
+        if self._stop_signal:
+            sys.exit(128 + self._stop_signal)
+
+    def _load_steps(self) -> Iterator[list[MicroBatch]]:
+        sizes = [len(positions) for positions in self.order.positions]
+        while self.step < min((self.epoch + 1) * self.order.steps_per_epoch, self.last_step) and not self._stop_signal:
+            yield [MicroBatch(next(self._batches), size, size / self.order.batch_size) for size in sizes]
+
+    def steps(self) -> Iterator[list[MicroBatch]]:
+        """This rank's micro-batches for each step that is left in the epoch."""
+        cfg, on_gpu, header = self.cfg, self.run.device.type == "cuda", f"epoch {self.epoch + 1}/{self.cfg.epochs}"
+        self.log.meters.clear()  # the means in brackets are the epoch's
+        self.log.add_meter("lr", SmoothedValue(1, "{value:.3g}"))
+        for micro_batches in self.log.log_every(self._load_steps(), cfg.log_every, header, self.step, self.last_step):
+            # Seeded afresh, so that a checkpoint needs no generator states and suits any number of ranks.
+            seed_host(cfg.seed, "step", self.step, get_rank())
+            if on_gpu:
+                torch.cuda.manual_seed(random.getrandbits(63))
+            yield micro_batches
+            self.step += 1
+            log_due = self.step % cfg.log_every == 0 or self.step == self.last_step
+            if log_due or not on_gpu or get_world_size() == 1:  # agreeing makes several GPUs wait
+                self._stop_signal = max(gather_objects(self._caught_signal))
+            if log_due or self._stop_signal:
+                self.log.write_interval(self.step, self.epoch, (self.step - self._logged_step) * self.order.batch_size)
+                self._logged_step = self.step
+            if cfg.keep and self.step % cfg.save_every == 0:
+                self.save(f"step_{self.step:08d}.pt")
+            overdue = time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES
+            if overdue or self._stop_signal or self.step % cfg.save_every == 0 or self.step == self.last_step:
+                self.save("last.pt")
 
     def _on_schedule(self) -> bool:
         period = self.cfg.eval_every * self.order.steps_per_epoch
@@ -1092,40 +1109,38 @@ class Run(typing.Generic[ConfigT]):
 
     def evaluation_due(self) -> bool:
         """Whether to score now. If so, all ranks get rank 0's BatchNorm statistics, which are the ones saved."""
-        due = (self._on_schedule() or self.step == self.last_step) and self.scored_step < self.step
-        if not due or self.stop_signal:
+        if (
+            self._stop_signal
+            or self.scored_step == self.step
+            or not (self._on_schedule() or self.step == self.last_step)
+        ):
             return False
         if get_world_size() > 1:
-            for model in self._models.values():
-                for buffer in model.buffers():
+            for model in self.models.values():
+                for buffer in running_statistics(model):
                     dist.broadcast(buffer, 0)
         return True
 
     def record(
         self, scores: dict[str, float], lowest: Sequence[Sequence[str]] = (), highest: Sequence[Sequence[str]] = ()
     ) -> None:
-        """Report scores and, in training, save.
-
-        Each group of names in `lowest` and `highest` gets a best_<first name>.pt, and its scores there as best_<name>.
-        """
-        self.say("  ".join([f"step {self.step}"] * self.training + [f"{k}: {v:.5g}" for k, v in scores.items()]))
+        """Log the scores and save. Each group of names keeps best_<its first>.pt, and its scores there as best_*."""
+        shown = [f"{name}: {scores[name]:.3f}" for names in (*lowest, *highest) for name in names]
+        self.log.say("  ".join([f"scores at step {self.step}", *shown]))
         winners = []
         for sign, names in [(1, names) for names in lowest] + [(-1, names) for names in highest]:
             best = self.best.get(f"best_{names[0]}", sign * math.inf)
-            if self.training and sign * scores.get(names[0], math.nan) < sign * best:
-                # A score taken at a pause sets no record, or pausing would change the run's result.
-                if self._on_schedule():
-                    self.best |= {f"best_{name}": scores[name] for name in names}
-                if self._on_schedule() or math.isinf(best):
-                    winners.append(names[0])
-        if is_main_process():
-            write_text(self.output / "metrics.json", to_json(scores | self.best, indent=1))
-        if self.training:
-            self._log(scores)
-            self.scored_step = self.step
-            for name in winners:
-                self.save(f"best_{name}.pt", best_for=name)
-            self.save("last.pt")
+            if self._on_schedule() and sign * scores[names[0]] < sign * best:
+                self.best |= {f"best_{name}": scores[name] for name in names}
+                winners.append(names[0])
+            elif math.isinf(best):  # a pause must not change the result, so its score only stands in for a first best
+                winners.append(names[0])
+        self.run.write_metrics(scores | self.best)
+        self.log.write(self.step, self.epoch, scores)
+        self.scored_step = self.step
+        for name in winners:
+            self.save(f"best_{name}.pt", best_for=name)
+        self.save("last.pt")
 
     def save(self, name: str, **extra: Any) -> None:
         if not is_main_process():
@@ -1137,28 +1152,25 @@ class Run(typing.Generic[ConfigT]):
             "scored_step": self.scored_step,
             "best": self.best,
             "samples": self.order.samples,
-            "data_path": str(Path(self.cfg.data).expanduser().resolve()),
-            "started_from": self.started_from,
-            "updater": self._updater.state_dict(),
-            **{key: model.state_dict() for key, model in self._models.items()},
+            "data_path": str(self.cfg.data_path.resolve()),
+            "started_from": self.run.started_from,
+            "updater": self.updater.state_dict(),
+            **{key: model.state_dict() for key, model in self.models.items()},
             **extra,
         }
-        with atomic_write(self.output / name) as file:
+        with atomic_write(self.run.output / name) as file:
             torch.save(checkpoint, file)
         if name == "last.pt":
             self._saved_at = time.monotonic()
             # Files past this step stem from before a rewind; they neither count nor go.
-            numbered = sorted(self.output.glob("step_" + 8 * "[0-9]" + ".pt"), reverse=True)
+            numbered = sorted(self.run.output.glob("step_" + 8 * "[0-9]" + ".pt"), reverse=True)
             for path in [path for path in numbered if int(path.stem[5:]) <= self.step][self.cfg.keep :]:
                 path.unlink()
 
-
-def _cpu_name() -> str:
-    return str(torch.cpu.get_capabilities().get("cpu_name", platform.machine()))
-
-
-def _kill_workers() -> None:
-    # Workers ignore TERM, so one that an exception left alive would hang the interpreter at exit.
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for worker in multiprocessing.active_children():
-        worker.kill()
+    def _restore(self, saved: dict[str, Any]) -> None:
+        samples, source = self.order.samples, self.run.weights
+        require(saved["samples"] == samples, f"data: {samples} training samples, but {source} had {saved['samples']}")
+        for name, model in self.models.items():
+            load_weights(model, saved[name], source)
+        self.updater.load_state_dict(saved["updater"])
+        self.step, self.scored_step, self.best = saved["step"], saved["scored_step"], saved["best"]

@@ -23,7 +23,7 @@ Colour = tuple[int, ...]
 def arc(centre: tuple[float, float], radii: tuple[float, float], count: int, turns: float = 1) -> np.ndarray:
     """Points of an ellipse from its left end, clockwise on the screen."""
     angles = np.pi + 2 * np.pi * turns * np.linspace(0, 1, count, endpoint=turns != 1)
-    return centre + radii * np.column_stack([np.cos(angles), np.sin(angles)])
+    return np.column_stack([np.cos(angles), np.sin(angles)]) * radii + centre
 
 
 def face_shape(random: np.random.Generator, yaw: float) -> np.ndarray:

@@ -29,7 +29,7 @@ from PIL import Image, ImageDraw, ImageFilter
 from torch import Tensor, nn
 
 import common
-from common import require
+from common import print0, require
 
 Distance = Literal["smoothl1", "wing", "l1", "l2"]
 
@@ -150,7 +150,7 @@ def table_rows(path: Path) -> Iterator[tuple[str, str]]:
         if started and line.strip():
             yield f"{path}:{number}", line.strip()
         elif line.strip():
-            common.print0(f"{path}:{number}: taken for a title and skipped")
+            print0(f"{path}:{number}: taken for a title and skipped")
 
 
 def wflw_subsets(flags: Sequence[str], source: str) -> list[str]:
@@ -222,12 +222,12 @@ def read_pts_folder(folder: Path, root: Path, cfg: Config) -> Iterator[Face]:
             photos[path.with_suffix("")], points, bounding_square(points), folder_subsets(path.relative_to(root))
         )
     if 0 < len(labels) < len(photos):
-        common.print0(f"{folder}: {len(photos) - len(labels)} images have no .pts file and are left out")
+        print0(f"{folder}: {len(photos) - len(labels)} images have no .pts file and are left out")
 
 
 def find_faces(cfg: Config, split: str, hold_out: bool) -> tuple[list[Face], str]:
     """The faces of a split, from the first layout that `data` holds, and a word on where they came from."""
-    root = Path(cfg.data).expanduser()
+    root = cfg.data_path
     images = root / "WFLW_images" if (root / "WFLW_images").is_dir() else root
     tsv, mat = root / f"{split}.tsv", root / f"COFW_{split}_color.mat"
     wflw = root / f"WFLW_annotations/list_98pt_rect_attr_train_test/list_98pt_rect_attr_{split}.txt"
@@ -253,14 +253,14 @@ def find_faces(cfg: Config, split: str, hold_out: bool) -> tuple[list[Face], str
 def read_faces(cfg: Config, split: str, hold_out: bool = True) -> list[Face]:
     """True, 0-based points, whatever the files' own convention."""
     require(cfg.data, "data: not set; give --opts data=FOLDER")
-    require(Path(cfg.data).expanduser().is_dir(), f"data: {cfg.data} is not a folder; give --opts data=FOLDER")
+    require(cfg.data_path.is_dir(), f"data: {cfg.data} is not a folder; give --opts data=FOLDER")
     faces, origin = find_faces(cfg, split, hold_out)
     layouts = f"WFLW_annotations, COFW_{split}_color.mat, {split}.tsv, or images with .pts files"
     require(faces, f"data: no {split} faces in {origin}; expected {layouts}")
     missing = [face.path for face in faces if not face.path.is_file()]
     if missing:
         raise common.UserError(f"{missing[0]}: no such photo ({len(missing)} of {len(faces)} missing from {origin})")
-    common.print0(f"{split}: {len(faces)} faces from {origin}")
+    print0(f"{split}: {len(faces)} faces from {origin}")
     return faces
 
 
@@ -299,7 +299,7 @@ def warp(photo: Image.Image, matrix: np.ndarray, size: int) -> np.ndarray:
     steps = torch.arange(size)
     grid = (per_x * steps + origin) + per_y * steps[:, None]  # (2, S, S)
     crop = F.grid_sample(region[None], grid.permute(1, 2, 0)[None].contiguous(), align_corners=False)[0]
-    return np.stack(crop.round_().to(torch.uint8).numpy(), -1)
+    return np.stack(list(crop.round_().to(torch.uint8).numpy()), -1)
 
 
 def distort_colours(pixels: np.ndarray) -> np.ndarray:
@@ -312,7 +312,7 @@ def distort_colours(pixels: np.ndarray) -> np.ndarray:
         crop.paste(0, (x - dx, y - dy, x + dx + 1, y + dy + 1))
     if random.random() < 0.3 and (width := int(random.uniform(0, size / 20))) > 1:
         # An even width stays centred, with half weight at both ends; the authors' moves the face by half a pixel.
-        padded = Image.fromarray(np.pad(crop, ((width, width), (width, width), (0, 0)), "reflect"))
+        padded = Image.fromarray(np.pad(np.asarray(crop), ((width, width), (width, width), (0, 0)), "reflect"))
         crop = padded.filter(ImageFilter.BoxBlur((width - 1) / 2)).crop((width, width, size + width, size + width))
     if random.random() < 0.2:
         gamma = random.uniform(0.25, 1) if random.random() < 0.5 else random.uniform(1, 4)
@@ -589,12 +589,14 @@ def our_name(name: str) -> str:
 def load_model(cfg: Config, state: dict[str, Tensor], source: object) -> StackedHourglass:
     """A network with these weights, under our names or the authors'."""
     model = StackedHourglass(cfg)
-    # The authors store the edges as a layer, and give every block a skip convolution that only two of them use.
-    unused = re.compile(r"e2h_transform\.|(?!pre\.[14]\.).*\.skip_layer\.")
-    common.load_weights(model, {our_name(name): state[name] for name in state if not unused.match(name)}, source)
-    if "e2h_transform.weight" in state:
-        same = torch.equal(state["e2h_transform.weight"].float(), edge_membership(cfg))
-        require(same, f"{source}: these weights were trained with other edges than the config's")
+    if "pre.0.conv.weight" in state:
+        # The authors store the edges as a layer, and give every block a skip convolution that only two of them use.
+        if "e2h_transform.weight" in state:
+            same = torch.equal(state["e2h_transform.weight"].float(), edge_membership(cfg))
+            require(same, f"{source}: these weights were trained with other points or edges than the config's")
+        unused = re.compile(r"e2h_transform\.|(?!pre\.[14]\.).*\.skip_layer\.")
+        state = {our_name(name): tensor for name, tensor in state.items() if not unused.match(name)}
+    common.load_weights(model, state, source)
     return model
 
 
@@ -672,7 +674,7 @@ class AWing(torch.autograd.Function):
         total = 1 + power
         slope = power.mul_(exponent).div_(total).div_(near).mul_(weight)
         loss = total.log_().mul_(weight).addcmul_(slope, size.sub_(near))
-        ctx.save_for_backward(slope.copysign_(error))
+        ctx.save_for_backward(slope.mul_(error.sign_()))
         return 14 * loss.mean()
 
     @staticmethod
@@ -711,6 +713,8 @@ def compute_losses(outputs: Sequence[dict[str, Tensor]], targets: dict[str, Tens
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Metric
+
+METRICS = ("nme", "fr", "auc")
 
 
 def error_units(faces: Sequence[Face], cfg: Config) -> np.ndarray:
@@ -856,7 +860,7 @@ def predict(run: common.Run[Config], model: nn.Module, args: argparse.Namespace)
         points, covariance, settled = align(model, photo, box, run.cfg, scoring_precision(run), args.recrops)
         overlay = run.output / f"landmarks_{number}_{path.stem}.png"
         draw_overlay(photo, points, covariance, run.cfg).save(overlay, compress_level=1)
-        run.say(f"{path} -> {overlay}" + ("" if settled or not args.recrops else " (did not settle: try a --box)"))
+        print0(f"{path} -> {overlay}" + ("" if settled or not args.recrops else " (did not settle: try a --box)"))
         results.append(
             {
                 "file": str(path),
@@ -868,7 +872,7 @@ def predict(run: common.Run[Config], model: nn.Module, args: argparse.Namespace)
             }
         )
     common.write_text(run.output / "predictions.json", common.to_json(results))
-    run.say(f"wrote {run.output / 'predictions.json'}")
+    print0(f"wrote {run.output / 'predictions.json'}")
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -889,10 +893,10 @@ def learning_rate(epoch: int, cfg: Config) -> float:
 
 
 def train_step(
-    updater: common.Updater, micro_batches: Sequence[common.MicroBatch], lr: float, cfg: Config, log: Any
+    updater: common.Updater, batch: Sequence[common.MicroBatch], lr: float, cfg: Config, log: common.MetricLogger
 ) -> None:
     """One optimizer step. Nothing in it waits for the device."""
-    for (crops, points), size, share in updater.accumulate(micro_batches):
+    for (crops, points), size, share in updater.accumulate(batch):
         targets = draw_targets(points, cfg)
         with common.autocast(updater.device, updater.dtype):
             outputs = updater.forward(network_input(crops))
@@ -907,34 +911,42 @@ def train(run: common.Run[Config], model: nn.Module) -> None:
     cfg = run.cfg
     dataset, test_faces = FaceCrops(read_faces(cfg, "train"), cfg, cfg.augment), read_faces(cfg, "test")
     error_units(test_faces, cfg)  # refuses now what would fail after the first epoch
+    batch_size = min(cfg.batch_size, len(dataset))
     if cfg.sync_bn and run.device.type == "cuda" and common.get_world_size() > 1:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    ema = common.EMA(model, decay=0.5 ** (min(cfg.batch_size, len(dataset)) / cfg.ema_half_life)) if cfg.ema else None
+    ema = common.EMA(model, decay=0.5 ** (batch_size / cfg.ema_half_life)) if cfg.ema else None
+    models = {"": model} | ({"ema_": ema.module} if ema else {})
     updater = common.Updater(model, build_optimizer(model, cfg), run.dtype, cfg.max_grad_norm, cfg.compile is True)
-    for epoch in run.epochs(dataset, model, updater, ema):
+    progress = common.Progress(run, dataset, model, updater, ema)
+    single = cfg.input_size == 4 * 2**cfg.depth and any(len(part) < 2 for part in progress.order.parts)
+    require(not single, "depth: BatchNorm cannot train on the 1 x 1 maps of a single face; lower depth, or batch more")
+    for epoch in progress.epochs():
         model.train()
-        for micro_batches in run.steps():
-            train_step(updater, micro_batches, learning_rate(epoch, cfg), cfg, run)
+        for batch in progress.steps():
+            train_step(updater, batch, learning_rate(epoch, cfg), cfg, progress.log)
             if ema:
                 ema.update()
-        if run.evaluation_due():
-            scores = evaluate(run, {"": model} | ({"ema_": ema.module} if ema else {}), test_faces)
-            run.record(scores, lowest=[("nme", "fr", "auc"), ("ema_nme", "ema_fr", "ema_auc")])
+        if progress.evaluation_due():
+            headlines = [[prefix + name for name in METRICS] for prefix in models]
+            progress.record(evaluate(run, models, test_faces), lowest=headlines)
 
 
 def score(run: common.Run[Config], models: dict[str, nn.Module]) -> None:
     cfg, ours = run.cfg, common.is_ours(run.checkpoint)
     # Weights that were trained on this very folder are scored on the part that they did not see.
-    trained_here = ours and run.checkpoint["data_path"] == str(Path(cfg.data).expanduser().resolve())
-    faces = read_faces(cfg, "test", hold_out=trained_here)
+    faces = read_faces(cfg, "test", hold_out=ours and run.checkpoint["data_path"] == str(cfg.data_path.resolve()))
     if not ours and cfg.authors_offset:
-        run.say(
-            f"the authors' weights learned labels that are off by {cfg.authors_offset:+g} px; scoring against those"
-        )
+        print0(f"the authors' weights learned labels that are off by {cfg.authors_offset:+g} px; scoring against those")
         faces = [face.shifted(cfg.authors_offset) for face in faces]
     run.describe()
-    run.record(evaluate(run, models, faces))
-    run.say(f"scored {run.weights}; wrote {run.output / 'metrics.json'} and evaluation.png")
+    scores = evaluate(run, models, faces)
+    run.write_metrics(scores)
+    columns = [prefix + name for prefix in models for name in METRICS]
+    print0(f"{'':14}{'faces':>6}" + "".join(f"{name:>9}" for name in columns))
+    for suffix in (key.removeprefix("faces") for key in scores if key.startswith("faces")):
+        cells = "".join(f"{scores[name + suffix]:9.3f}" for name in columns)
+        print0(f"{suffix[1:] or 'all':14}{scores['faces' + suffix]:6}{cells}")
+    print0(f"scored {run.weights}; metrics.json and evaluation.png are in {run.output}")
 
 
 def build_model(run: common.Run[Config], key: str) -> nn.Module:

@@ -5,6 +5,7 @@ input_size: 64
 stacks: 1
 width: 64
 depth: 3
+awing_weight: 1  # on 16 x 16 maps the paper's 10 drowns the landmark loss
 batch_size: 16
 epochs: 14
 lr: 4e-3

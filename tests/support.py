@@ -60,3 +60,23 @@ def assert_same_run(one, other):
         torch.testing.assert_close(first[key], second[key], rtol=0, atol=0)
     torch.testing.assert_close(*(c["updater"]["optimizer"]["state"] for c in (first, second)), rtol=0, atol=0)
     assert metrics(one) == metrics(other)
+
+
+class HostWaits(torch.overrides.TorchFunctionMode):
+    """Collects the calls that would make the host wait for a GPU: reading a value, or sending a Python list."""
+
+    READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "nonzero", "masked_select", "unique"}
+    SENDS = {"tensor", "as_tensor", "new_tensor"}
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = function.__name__
+        indices = args[1] if name in ("__getitem__", "__setitem__") else ()
+        indices = indices if isinstance(indices, tuple) else (indices,)
+        by_list_or_mask = any(isinstance(i, list) or getattr(i, "dtype", None) == torch.bool for i in indices)
+        if name in self.READS | self.SENDS or by_list_or_mask:
+            self.found.append(name)
+        return function(*args, **(kwargs or {}))
