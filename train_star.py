@@ -742,7 +742,7 @@ def summarise(errors: np.ndarray, threshold: float) -> dict[str, float]:
 
 
 def scoring_precision(run: common.Run[Config]) -> torch.dtype:
-    # bf16 moves NME in its second decimal, which is a published digit.
+    # bf16 moves a face's NME by about 0.01, which carries some across the threshold: FR's published digits change.
     return torch.float32 if run.cfg.precision == "auto" else run.dtype
 
 
@@ -831,17 +831,19 @@ def align(
 ) -> tuple[np.ndarray, np.ndarray, bool]:
     """Landmarks, covariances, and whether the crop settled, from `box` and up to `recrops` squares around them."""
     device, size = next(model.parameters()).device, cfg.input_size
+    # No landmark can lie outside its crop, so the training crop's rule shrinks a loose box but never widens a tight
+    # one. A margin does, but lets a loose box run away. So settle without, then with, then without again.
+    margins = [1, 1.06, 1]
     for _ in range(recrops + 1):
         crop = torch.from_numpy(warp(photo, crop_matrix(box, size), size)).to(device)
         (points,), (covariance,) = locate(model, crop[None], box[None], dtype)
-        # No landmark can lie outside its crop, so without a margin the crop could shrink but never grow or move.
-        previous, box = box, bounding_square(points) * (1, 1, MARGIN)
-        if np.abs(box - previous).max() <= max(0.01 * box[2], 1.5):
-            return points, covariance, True
-    return points, covariance, False
-
-
-MARGIN = 1.1
+        square = bounding_square(points)
+        if np.abs(square * (1, 1, margins[0]) - box).max() <= max(0.02 * box[2], 2):
+            margins.pop(0)
+        if not margins:
+            break
+        box = square * (1, 1, margins[0])
+    return points, covariance, not margins
 
 
 def predict(run: common.Run[Config], model: nn.Module, args: argparse.Namespace) -> None:
@@ -964,7 +966,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = common.argument_parser(Config, __doc__)
     box_help = "for --predict: the face, in pixels; once, or once per photo (default: the whole photo)"
     parser.add_argument("--box", type=float, nargs=4, action="append", metavar=("X0", "Y0", "X1", "Y1"), help=box_help)
-    parser.add_argument("--recrops", type=int, default=20, metavar="N", help="for --predict: the most new crops to try")
+    parser.add_argument("--recrops", type=int, default=30, metavar="N", help="for --predict: the most new crops to try")
     args = parser.parse_args(argv)
     require(args.predict or not args.box, "--box goes with --predict")
     with common.Run(Config, args) as run:

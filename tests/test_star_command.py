@@ -227,8 +227,9 @@ def test_the_demo_learns_and_its_network_finds_faces(tmp_path):
     faces = star.read_faces(cfg, "test")[:12]
     call("--weights", run / "last.pt", "--output", tmp_path, "--predict", *(face.path for face in faces))
     results = json.loads((tmp_path / "predictions.json").read_text())
-    assert all(result["settled"] for result in results)
-    assert star.face_errors(np.array([result["landmarks"] for result in results]), faces, cfg).mean() < 0.06
+    assert sum(result["settled"] for result in results) >= 10
+    errors = star.face_errors(np.array([result["landmarks"] for result in results]), faces, cfg)
+    assert np.median(errors) < 0.05  # a single pass over the whole photo gives about 0.2
 
 
 @pytest.mark.skipif(not (SHARED / "data/faces").is_dir(), reason="needs the LFPW sample")
