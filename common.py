@@ -212,6 +212,12 @@ def _convert(value: Any, kind: Any) -> Any:
     raise ValueError
 
 
+def _describe(kind: Any) -> str:
+    if typing.get_origin(kind) in (typing.Union, types.UnionType, Literal):
+        return " or ".join(map(_describe, typing.get_args(kind)))
+    return kind.__name__.removesuffix("Type") if isinstance(kind, type) else str(kind)
+
+
 def _parse_yaml(text: str, source: str) -> yaml.Node | None:
     # Nodes keep their line and their text, so YAML 1.1 guesses no types (1e-4 a string, 010 eight, `no` false).
     with blame(source, RecursionError):
@@ -234,8 +240,7 @@ def _typed_value(schema: type[RunConfig], key: str, value: yaml.Node | str, sour
             plain = yaml.constructor.BaseConstructor().construct_document(plain)
         return _convert(plain, kind)
     except (ValueError, yaml.YAMLError):
-        expected = kind.__name__ if isinstance(kind, type) else re.sub(r"typing\.(Literal|Union)", "", str(kind))
-        raise UserError(f"{source}: {key}: expected {expected}, got {reprlib.repr(plain)}") from None
+        raise UserError(f"{source}: {key}: expected {_describe(kind)}, got {reprlib.repr(plain)}") from None
 
 
 def read_config(schema: type[RunConfig], path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
@@ -504,7 +509,8 @@ def peak_memory_mb() -> float:
 
 def progress_bar(items: Iterable[T] | None = None, **options: Any) -> tqdm:
     """Shown by rank 0, and only on a terminal."""
-    return tqdm(items, leave=False, file=sys.stdout, disable=None if is_main_process() else True, **options)
+    layout, hide = "{desc} {bar:12} {n_fmt}/{total_fmt} {remaining}{postfix}", None if is_main_process() else True
+    return tqdm(items, leave=False, file=sys.stdout, disable=hide, bar_format=layout, **options)
 
 
 class MetricLogger:
@@ -514,7 +520,7 @@ class MetricLogger:
         self.meters: dict[str, SmoothedValue] = defaultdict(SmoothedValue)
         self.delimiter, self.log_file = delimiter, log_file
         self.step_time, self.data_time = SmoothedValue(), SmoothedValue()  # seconds, measured by log_every
-        self._step_began = self._first_step_time = 0.0
+        self._step_began, self._first_step_time, self._shown = 0.0, 0.0, ""
 
     def update(self, n: float = 1, **values: float | Tensor) -> None:
         """Record means over `n` samples."""
@@ -545,7 +551,7 @@ class MetricLogger:
         """Yield the items, numbered from `start` + 1 of `total`, and report after every `print_freq`-th."""
         if total is None and isinstance(iterable, Sized):
             total = start + len(iterable)
-        with progress_bar(desc=header, initial=start, total=total) as bar:
+        with progress_bar(desc=header, initial=start, total=total, postfix=self._shown) as bar:
             self._step_began = time.perf_counter()
             for number, item in enumerate(iterable, start + 1):
                 self.data_time.update(time.perf_counter() - self._step_began)
@@ -560,7 +566,8 @@ class MetricLogger:
                     parts = header, f"[{number}/{total or '?'}]", f"eta: {eta}", str(self), *times
                     line = self.delimiter.join([*filter(None, parts), f"max mem: {peak_memory_mb():.0f}"])
                     self.say(line, show=bool(bar.disable))
-                    bar.set_postfix_str(str(self))
+                    self._shown = str(self)
+                    bar.set_postfix_str(self._shown)
 
     def _eta(self, steps_left: int) -> timedelta:
         seconds, steps = self.step_time.total, self.step_time.count

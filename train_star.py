@@ -16,7 +16,7 @@ import csv
 import math
 import random
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -74,7 +74,7 @@ class Config(common.RunConfig):
     failure_threshold: float = 0.1  # NME, as a fraction, above which a face fails; also where AUC ends
     authors_offset: float = 0.0  # pixels by which the authors' labels (TSV files and weights) exceed the true points
     train_folders: list[str] = field(default_factory=list)  # where .pts files lie under data; else train/ and test/
-    test_folders: list[str] = field(default_factory=list)  # likewise
+    test_folders: list[str] = field(default_factory=list)  # the same for testing
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -212,17 +212,29 @@ def read_pts(path: Path, cfg: Config) -> np.ndarray:
 
 
 def read_pts_folder(folder: Path, root: Path, cfg: Config) -> Iterator[Face]:
-    files = common.list_files(folder)
-    photos = {path.with_suffix(""): path for path in files if path.suffix.lower() in IMAGE_SUFFIXES}
+    files, photos = common.list_files(folder), defaultdict(list)
+    for path in files:
+        if path.suffix.lower() in IMAGE_SUFFIXES:
+            photos[path.with_suffix("")].append(path)
     labels = [path for path in files if path.suffix.lower() == ".pts"]
     for path in labels:
-        require(path.with_suffix("") in photos, f"{path}: no image of that name lies beside it")
-        points = read_pts(path, cfg)
-        yield Face(
-            photos[path.with_suffix("")], points, bounding_square(points), folder_subsets(path.relative_to(root))
-        )
+        found, points = photos[path.with_suffix("")], read_pts(path, cfg)
+        require(len(found) == 1, f"{path}: expected one image of that name beside it, found {len(found)}")
+        yield Face(found[0], points, bounding_square(points), folder_subsets(path.relative_to(root)))
     if 0 < len(labels) < len(photos):
         print0(f"{folder}: {len(photos) - len(labels)} images have no .pts file and are left out")
+
+
+def split_folders(cfg: Config) -> dict[str, list[str]]:
+    """The config's folders of .pts files if `data` has any of them, else those that are named after a split."""
+    if any((cfg.data_path / name).is_dir() for name in cfg.train_folders + cfg.test_folders):
+        return {"train": cfg.train_folders, "test": cfg.test_folders}
+    names = sorted(path.name for path in cfg.data_path.iterdir() if path.is_dir())
+    train, test, validation = (
+        [name for name in names if re.fullmatch(f"{word}(ing)?([ _-]?set)?", name, re.IGNORECASE)]
+        for word in ("train", "test", "val(id|idation)?")
+    )
+    return {"train": train, "test": test or validation}
 
 
 def find_faces(cfg: Config, split: str, hold_out: bool) -> tuple[list[Face], str]:
@@ -238,11 +250,10 @@ def find_faces(cfg: Config, split: str, hold_out: bool) -> tuple[list[Face], str
         return list(read_wflw(wflw, images, cfg)), str(wflw)
     if mat.exists():
         return list(read_cofw(mat, cfg)), str(mat)
-    for train, test in [(cfg.train_folders, cfg.test_folders), (["train"], ["test"]), (["trainset"], ["testset"])]:
-        if any((root / name).is_dir() for name in train + test):
-            found = {name: list(read_pts_folder(root / name, root, cfg)) for name in (train, test)[split == "test"]}
-            counts = ", ".join(f"{name}: {len(faces) or 'MISSING'}" for name, faces in found.items())
-            return [face for faces in found.values() for face in faces], f"{root} ({counts})"
+    if any((folders := split_folders(cfg)).values()):
+        found = {name: list(read_pts_folder(root / name, root, cfg)) for name in folders[split]}
+        counts = ", ".join(f"{name}: {len(faces) or 'MISSING'}" for name, faces in found.items())
+        return [face for faces in found.values() for face in faces], f"{root} ({counts or f'no {split} folder'})"
     faces = list(read_pts_folder(root, root, cfg))
     if not (hold_out and faces):
         return faces, f"{root} (the whole folder)"
@@ -586,10 +597,14 @@ def our_name(name: str) -> str:
     return name
 
 
+def is_authors(state: dict[str, Tensor]) -> bool:
+    return "pre.0.conv.weight" in state
+
+
 def load_model(cfg: Config, state: dict[str, Tensor], source: object) -> StackedHourglass:
     """A network with these weights, under our names or the authors'."""
     model = StackedHourglass(cfg)
-    if "pre.0.conv.weight" in state:
+    if is_authors(state):
         # The authors store the edges as a layer, and give every block a skip convolution that only two of them use.
         if "e2h_transform.weight" in state:
             same = torch.equal(state["e2h_transform.weight"].float(), edge_membership(cfg))
@@ -609,12 +624,14 @@ def map_moments(maps: Tensor) -> tuple[Tensor, Tensor]:
     maps = maps.float()
     # The grid runs from corner cell to corner cell, unlike the labels' cell centres. Trained weights allow for it.
     y, x = (torch.linspace(-1, 1, size, device=maps.device) for size in maps.shape[2:])
-    columns, rows = maps.sum(2), maps.sum(3)  # (B, P, W), (B, P, H)
+    with torch.autocast(maps.device.type, enabled=False):  # each row's sum, plain and weighted by x: (B, P, H)
+        rows, rows_x = (torch.stack([torch.ones_like(x), x]) @ maps.permute(0, 2, 3, 1)).permute(2, 0, 3, 1)
+    columns = maps.sum(2)  # (B, P, W)
     mass = rows.sum(2).clamp(min=1e-6)
     mean = torch.stack([(columns * x).sum(2), (rows * y).sum(2)], 2) / mass[..., None]
     dx, dy = x - mean[..., :1], y - mean[..., 1:]  # centred first: raw moments cancel badly on sharp maps
     xx, yy = (columns * dx * dx).sum(2), (rows * dy * dy).sum(2)
-    xy = ((maps * dx[:, :, None]).sum(3) * dy).sum(2)
+    xy = ((rows_x - mean[..., :1] * rows) * dy).sum(2)
     v1, v2 = rows.sum(2) / mass + 1e-5, (maps * maps).sum((2, 3)) / mass**2 + 1e-5
     divisor = mass * (v1 - v2 / v1).clamp(min=1e-5)
     return mean, (torch.stack([xx, xy, xy, yy], 2) / divisor[..., None]).unflatten(2, (2, 2))
@@ -810,19 +827,17 @@ def draw_evaluation(faces: Sequence[Face], predicted: np.ndarray, cfg: Config, t
     return sheet
 
 
-def draw_overlay(photo: Image.Image, points: np.ndarray, covariance: np.ndarray, cfg: Config) -> Image.Image:
-    """Edges, points and their one-sigma ellipses on the photo, enlarged if it is small."""
+def draw_overlay(photo: Image.Image, points: np.ndarray, uncertainty: np.ndarray, cfg: Config) -> Image.Image:
+    """The photo, enlarged if small, with edges and points: from green, this face's surest, to red, its least sure."""
     zoom = max(1, 768 // max(photo.size))
     picture = photo.resize((zoom * photo.width, zoom * photo.height))
     draw, points = ImageDraw.Draw(picture), zoom * (points + 0.5) - 0.5
     stroke = max(1, round(bounding_square(points)[2] / 400))
     for edge in cfg.edges:
         draw.line(points[edge].ravel().tolist(), fill="white", width=stroke)
-    angles = np.linspace(0, 2 * np.pi, 25)
-    for point, variances, axes in zip(points, *np.linalg.eigh(covariance), strict=True):
-        outline = point + zoom * (np.column_stack([np.cos(angles), np.sin(angles)]) * variances.clip(0) ** 0.5) @ axes.T
-        draw.line(outline.ravel().tolist(), fill="cyan", width=stroke)
-    draw_dots(draw, points, "red", 2 * stroke)
+    hues = np.interp(uncertainty, (uncertainty.min(), uncertainty.max()), (120, 0))
+    for point, hue in zip(points, hues, strict=True):
+        draw_dots(draw, point[None], f"hsl({hue:.0f}, 100%, 50%)", 3 * stroke)
     return picture
 
 
@@ -860,14 +875,15 @@ def predict(run: common.Run[Config], model: nn.Module, args: argparse.Namespace)
         require(is_box, f"--box: expected left, top, right, bottom of a face in {path}, which measures {photo.size}")
         box = np.array([(x0 + x1) / 2, (y0 + y1) / 2, max(x1 - x0, y1 - y0)])
         points, covariance, settled = align(model, photo, box, run.cfg, scoring_precision(run), args.recrops)
+        uncertainty = np.linalg.det(covariance).clip(0) ** 0.25  # pixels: the geometric mean of the map's two sigmas
         overlay = run.output / f"landmarks_{number}_{path.stem}.png"
-        draw_overlay(photo, points, covariance, run.cfg).save(overlay, compress_level=1)
+        draw_overlay(photo, points, uncertainty, run.cfg).save(overlay, compress_level=1)
         print0(f"{path} -> {overlay}" + ("" if settled or not args.recrops else " (did not settle: try a --box)"))
         results.append(
             {
                 "file": str(path),
                 "landmarks": points.tolist(),
-                "uncertainty": (np.linalg.det(covariance).clip(0) ** 0.25).tolist(),  # pixels: sqrt(sigma1 sigma2)
+                "uncertainty": uncertainty.tolist(),
                 "covariance": covariance.tolist(),
                 "settled": settled,
                 "overlay": str(overlay),
@@ -937,7 +953,7 @@ def score(run: common.Run[Config], models: dict[str, nn.Module]) -> None:
     cfg, ours = run.cfg, common.is_ours(run.checkpoint)
     # Weights that were trained on this very folder are scored on the part that they did not see.
     faces = read_faces(cfg, "test", hold_out=ours and run.checkpoint["data_path"] == str(cfg.data_path.resolve()))
-    if not ours and cfg.authors_offset:
+    if cfg.authors_offset and is_authors(common.find_weights(run.checkpoint, "net")):
         print0(f"the authors' weights learned labels that are off by {cfg.authors_offset:+g} px; scoring against those")
         faces = [face.shifted(cfg.authors_offset) for face in faces]
     run.describe()
@@ -970,7 +986,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     require(args.predict or not args.box, "--box goes with --predict")
     with common.Run(Config, args) as run:
-        live = "model" if common.is_ours(run.checkpoint) else "net"
+        live = "net" if "net" in run.checkpoint else "model"
+        # best_ema_nme.pt earned its name with the averaged weights, so those are the ones to predict or start with.
         chosen = "ema" if run.checkpoint.get("best_for") == "ema_nme" else live
         if args.eval:
             keys = {"": live} | ({"ema_": "ema"} if "ema" in run.checkpoint else {})

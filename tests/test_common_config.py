@@ -49,7 +49,7 @@ def test_the_declared_type_decides_in_files_and_overrides(tmp_path, key, text, v
         ("epochs: 1.5", r"recipe.yml:1: epochs: expected int, got '1.5'"),
         ("lr: nan", "lr: expected float"),
         ("ema: maybe", "ema: expected bool"),
-        ("optimizer: lion", r"optimizer: expected \['adam', 'sgd', 'rmsprop'\]"),
+        ("optimizer: lion", "optimizer: expected adam or sgd or rmsprop"),
         ("milestones: 3", r"milestones: expected list\[int\]"),
         ("edges: &a [*a]", "edges: expected"),
         ("lr: [1", "recipe.yml:1: not valid YAML"),

@@ -11,7 +11,20 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import ENV, ROOT, SHARED, assert_same_run, call, checkpoint, config, launch, log, metrics, tiny_arguments
+from support import (
+    ENV,
+    REFERENCE,
+    ROOT,
+    SHARED,
+    assert_same_run,
+    call,
+    checkpoint,
+    config,
+    launch,
+    log,
+    metrics,
+    tiny_arguments,
+)
 
 import common
 import train_star as star
@@ -78,6 +91,18 @@ def test_a_finished_run_stays_and_can_be_extended(drawn, unbroken, tmp_path):
     assert log(output) == log(unbroken)
     call(*tiny_arguments(drawn, output, "epochs=3"))
     assert [step for step, _ in losses(output)] == list(range(1, 16))
+
+
+def test_a_checkpoint_of_format_1_still_scores_and_resumes(tmp_path):
+    """Never write this file again: a new format needs a migration, and a file of its own."""
+    saved = ROOT / "tests/reference/format_1.pt"
+    data = shutil.copytree(REFERENCE / "e2e/WFLW", tmp_path / "WFLW")
+    shutil.copy(data / "test.tsv", data / "train.tsv")
+    opts = "--opts", f"data={data}", "precision=fp32"
+    call("--eval", "--weights", saved, "--output", tmp_path / "scores", *opts)
+    assert metrics(tmp_path / "scores")["nme"] == pytest.approx(common.read_checkpoint(saved)["best"]["best_nme"], 1e-4)
+    call("--resume", saved, "--output", tmp_path / "run", *opts, "epochs=2")
+    assert [step for step, _ in losses(tmp_path / "run")] == [2]
 
 
 def test_saving_by_the_clock(drawn, tmp_path, monkeypatch):

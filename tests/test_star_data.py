@@ -78,18 +78,21 @@ def test_cofw_as_downloaded_and_as_the_authors_tsv(tmp_path):
     assert_faces(star.read_faces(cfg, "test"), faces[4:])
 
 
-def test_the_authors_weights_are_scored_in_their_frame_and_ours_in_the_true_one(tmp_path):
-    cfg, (photo, points) = config("300w", *TINY), some_faces(1, 68)[0]
-    write_pts(tmp_path / "true/ibug/a.png", photo, points)
-    write_pts(tmp_path / "moved/ibug/a.png", photo, points - 1)
-    state = star.StackedHourglass(cfg).state_dict()
+@pytest.mark.parametrize(("name", "offset"), [("300w", -1), ("cofw", 1)])
+def test_the_authors_weights_are_scored_in_their_frame_and_ours_in_the_true_one(tmp_path, authors_state, name, offset):
+    cfg = config(name, "input_size=64")
+    photo, points = some_faces(1, cfg.points)[0]
+    write_pts(tmp_path / "true/a.png", photo, points)
+    write_pts(tmp_path / "moved/a.png", photo, points + offset)
+    sizes = {98: cfg.points, 9: len(cfg.edges)}  # cuts the WFLW network down to this scheme
+    state = {key: value[tuple(slice(sizes.get(n)) for n in value.shape)] for key, value in authors_state.items()}
+    state["e2h_transform.weight"] = star.edge_membership(cfg)
     torch.save({"net": state}, tmp_path / "theirs.pkl")
-    ours = {"format": 1, "config": vars(cfg), "step": 0, "model": state, "data_path": ""}
-    torch.save(ours, tmp_path / "ours.pt")
+    torch.save(star.load_model(cfg, state, "").state_dict(), tmp_path / "ours.pt")
 
     def nme(weights, data):
-        flags = ["--config", ROOT / "configs/300w.yml", "--eval", "--weights", tmp_path / weights, "--output", tmp_path]
-        call(*flags, "--opts", *TINY, f"data={tmp_path / data}")
+        flags = ["--config", ROOT / f"configs/{name}.yml", "--eval", "--weights", tmp_path / weights]
+        call(*flags, "--output", tmp_path, "--opts", "input_size=64", f"data={tmp_path / data}")
         return metrics(tmp_path)["nme"]
 
     assert nme("theirs.pkl", "true") == pytest.approx(nme("ours.pt", "moved"), rel=1e-9)
@@ -172,9 +175,18 @@ def test_bad_folders_are_named(tmp_path):
     write_pts(tmp_path / "a.png", *some_faces(1, 5)[0])
     with pytest.raises(common.UserError, match="a.pts: expected 136 numbers .*points=68.*found 10"):
         star.read_faces(cfg, "test")
-    (tmp_path / "a.png").unlink()
-    with pytest.raises(common.UserError, match="a.pts: no image"):
+    write_pts(tmp_path / "a.jpg", *some_faces(1, 68)[0])
+    with pytest.raises(common.UserError, match="a.pts: expected one image .* found 2"):
         star.read_faces(cfg, "test")
+
+
+@pytest.mark.parametrize("folders", [("train", "test", "val"), ("Training", "Validation"), ("trainset", "test_set")])
+def test_folders_named_after_a_split(tmp_path, folders):
+    faces = some_faces(len(folders), 68)
+    for folder, face in zip(folders, faces, strict=True):
+        write_pts(tmp_path / folder / "a.png", *face)
+    for split, face in zip(("train", "test"), faces, strict=False):
+        assert_faces(star.read_faces(config("300w", f"data={tmp_path}"), split), [face])
 
 
 @pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK", "I;16"])
