@@ -406,24 +406,26 @@ def trace_spline(knots: Tensor, closed: bool) -> Tensor:
 
 def draw_line(line: Tensor, size: int) -> Tensor:
     """(B, N, 2) crop pixels -> (B, H, W): the share of each cell's central 2 x 2 pixels that the polyline covers."""
-    # The authors' line is 5 wide on a canvas of 4 times the crop. Ours is a round pen set down at even steps.
-    side, device = 4 * size + 4, line.device  # with a margin of 2 for the pen
-    line = (4 * line.clamp(0, size - 1) + 0.5).floor()
-    segments = line.diff(dim=1)
-    lengths = segments.norm(dim=2)
+    # The authors draw it 5 wide on a canvas of 4 times the crop. We set down a round pen at T even steps along it.
+    line = (4 * line.clamp(0, size - 1) + 0.5).floor().mT  # (B, 2, N)
+    segments = line.diff(dim=2)
+    lengths = segments.norm(dim=1)
     ends = lengths.cumsum(1)
-    stops = ends[:, -1:] * torch.linspace(0, 1, 6 * size, device=device)  # (B, T) distances along the line
+    stops = ends[:, -1:] * torch.linspace(0, 1, 6 * size, device=line.device)  # (B, T)
     segment = torch.searchsorted(ends, stops).clamp(max=ends.shape[1] - 1)
     left = (ends.gather(1, segment) - stops) / lengths.gather(1, segment).clamp(min=1)
-    segment = segment[..., None].expand(-1, -1, 2)
-    pen = (line.gather(1, segment + 1) - left[..., None] * segments.gather(1, segment)).mT[:, :, None]  # (B, 2, 1, T)
-    around = pen.round() + torch.arange(-2, 3, device=device)[:, None]  # (B, 2, 5, T)
-    (x, y), (dx2, dy2) = (around.int() + 2).unbind(1), (around - pen).square().unbind(1)
-    inked = (side * y[:, :, None] + x[:, None]) * (dy2[:, :, None] + dx2[:, None] <= 2.5**2)  # else 0, in the margin
-    canvas = torch.zeros(len(line), side * side, dtype=torch.uint8, device=device)
-    canvas.scatter_(1, inked.flatten(1).long(), 1)
-    cells = canvas.view(-1, side, side)[:, 2:-2, 2:-2].unflatten(2, (-1, 16)).unflatten(1, (-1, 16))
-    return cells[:, :, 4:12].sum(2, dtype=torch.uint8)[..., 4:12].sum(3) / 64
+    segment = segment[:, None].expand(-1, 2, -1)
+    pen = (line.gather(2, segment + 1) - left[:, None] * segments.gather(2, segment))[:, :, None]  # (B, 2, 1, T)
+    around = pen.round() + torch.arange(-2, 3, device=line.device)[:, None]  # (B, 2, 5, T)
+    # Of a cell's 16 rows and columns on that canvas only the middle 8 count, so ours holds no others.
+    side, cell = 2 * size, (around / 16).floor()
+    within = around - 16 * cell - 4
+    dx2, dy2 = torch.where((within >= 0) & (within < 8), (around - pen).square(), torch.inf).unbind(1)
+    x, y = (8 * cell + within).long().unbind(1)
+    inked = (side * y[:, :, None] + (x[:, None] + 1)).mul_(dy2[:, :, None] + dx2[:, None] <= 2.5**2)  # 0 is a bin
+    canvas = torch.zeros(len(line), 1 + side * side, dtype=torch.uint8, device=line.device)
+    canvas = canvas.scatter_(1, inked.flatten(1), 1)[:, 1:].unflatten(1, (size // 4, 8, size // 4, 8))
+    return canvas.sum(2, dtype=torch.uint8).sum(3) / 64
 
 
 def draw_targets(points: Tensor, cfg: Config) -> dict[str, Tensor]:
@@ -435,7 +437,10 @@ def draw_targets(points: Tensor, cfg: Config) -> dict[str, Tensor]:
     if cfg.attention and cfg.edges:
         each = points.unbind(1)  # indexing by a list would copy it to the device, and wait
         curves = [trace_spline(torch.stack([each[i] for i in edge], 1), edge[0] == edge[-1]) for edge in cfg.edges]
-        targets["edge"] = torch.stack([draw_line(curve, size) for curve in curves], 3).permute(0, 3, 1, 2)
+        longest = max(curve.shape[1] for curve in curves)  # the others stay on their last point, to draw all at once
+        lines = torch.stack([F.pad(c.mT, (0, longest - c.shape[1]), "replicate").mT for c in curves], 1)
+        maps = draw_line(lines.flatten(0, 1), size).unflatten(0, lines.shape[:2])
+        targets["edge"] = maps.contiguous(memory_format=torch.channels_last)
     return targets
 
 
