@@ -533,7 +533,8 @@ class Stack(nn.Module):
         # fp32: the errors that matter are about 0.01 of the crop, near the resolution of bf16.
         with torch.autocast(features.device.type, enabled=False):
             heat = logits.pop("heat").float()
-            heat = F.group_norm(heat, heat.shape[1]).relu_()  # instance norm, in the kernel that keeps the layout
+            # Instance norm, in the kernel that keeps the layout. On a CPU it is imprecise unless fed centred maps.
+            heat = F.group_norm(heat - heat.detach().mean((2, 3), keepdim=True), heat.shape[1]).relu_()
             maps = {"heat": heat} | {name: values.float().sigmoid() for name, values in logits.items()}
             maps["fused"] = heat * maps["point"] if "point" in maps else heat
             if "edge" in maps:  # the sum of the edges through each point, or 1 if there is none

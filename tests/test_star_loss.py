@@ -57,3 +57,13 @@ def test_star_takes_oblong_half_precision_maps_under_autocast():
         loss = star.star_loss(maps, labels)
     assert loss.dtype == torch.float32
     torch.testing.assert_close(loss, star.star_loss(maps.float().mT, labels.flip(2)))
+
+
+def test_heatmaps_ignore_a_large_bias_in_channels_last():
+    torch.manual_seed(0)
+    model = star.StackedHourglass(star.Config(stacks=1, width=16)).to(memory_format=torch.channels_last)
+    images = star.network_input(torch.randint(256, (2, 256, 256, 3), dtype=torch.uint8))
+    with torch.no_grad():
+        expected = model(images)[0]["heat"]
+        model.stacks[0].heads["heat"].bias += 30
+        torch.testing.assert_close(model(images)[0]["heat"], expected, atol=1e-3, rtol=0)
