@@ -100,6 +100,17 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
 
 
+def number_rows(path: Path) -> Iterator[tuple[str, str]]:
+    """(file:line, text) of each row of a wide table of numbers. Lines above it with 8 numbers or fewer are titles."""
+    started = False
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        started = started or len(re.findall(r"(?<![\w.:/-])-?\d+\.?\d*(?![\w.:/-])", line)) > 8
+        if started and line.strip():
+            yield f"{path}:{number}", line.strip()
+        elif line.strip():
+            print0(f"{path}:{number}: taken for a title and skipped")
+
+
 def read_image(path: Path) -> Image.Image:
     """The upright RGB picture in a file."""
     with blame(path, OSError, SyntaxError, ValueError, Image.DecompressionBombError), Image.open(path) as image:
@@ -714,7 +725,7 @@ class Updater:
         optimizer: torch.optim.Optimizer,
         dtype: torch.dtype,
         max_grad_norm: float | None = None,
-        compile: bool = False,
+        compile: bool | Literal["auto"] = False,
     ) -> None:
         self.optimizer, self.dtype, self.max_grad_norm = optimizer, dtype, max_grad_norm
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -725,7 +736,7 @@ class Updater:
         if get_world_size() > 1:
             model = DistributedDataParallel(model, gradient_as_bucket_view=True)
             self.no_sync = model.no_sync
-        self.forward: Any = torch.compile(model) if compile else model  # the bare model keeps its keys
+        self.forward: Any = torch.compile(model) if compile is True else model  # the bare model keeps its keys
         if isinstance(optimizer, torch.optim.SGD):  # fused SGD leaves momentum uninitialised if it skips step 1
             for parameter in self.parameters:
                 optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
@@ -741,13 +752,13 @@ class Updater:
         self.scaler.scale(mean_loss * (share * get_world_size())).backward()  # DDP divides by the world size
 
     def step(self, lr: float) -> Tensor:
-        """Apply and clear the gradient; returns its norm before clipping. A group's `lr_scale` multiplies `lr`."""
+        """Apply and clear the gradient; returns its norm before clipping."""
         self.scaler.unscale_(self.optimizer)
         norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
         if self.max_grad_norm is not None:
             nn.utils.clip_grads_with_norm_(self.parameters, self.max_grad_norm, norm)
         for group in self.optimizer.param_groups:
-            group["lr"] = lr * group.get("lr_scale", 1)
+            group["lr"] = lr
         skip = ~norm.isfinite()
         if self.optimizer.defaults.get("fused"):
             self.optimizer.found_inf = skip.float()  # type: ignore[attr-defined]  # as GradScaler.step does
@@ -920,6 +931,16 @@ class Run(typing.Generic[ConfigT]):
         changed = [key for key in then if key not in FREE_KEYS and then[key] != now.get(key)]
         listed = ", ".join(f"{key} ({then[key]!s:.60} -> {now.get(key)!s:.60})" for key in changed)
         require(not changed, f"{path} is from a run with another {listed}; give this run its own --output")
+
+    def require_as_trained(self, *keys: str) -> None:
+        """If the weights are ours, these keys must have the values that they were trained with."""
+        for key in keys if is_ours(self.checkpoint) else ():
+            then = self.checkpoint["config"][key]
+            require(getattr(self.cfg, key) == then, f"{key}: {self.weights} was trained with {then}")
+
+    def weights_saw_data(self) -> bool:
+        """Whether the weights were trained on this launch's `data` folder."""
+        return self.checkpoint.get("data_path") == str(self.cfg.data_path.resolve())
 
     def describe(self) -> None:
         """Write down what ran. Scoring leaves a training run's description alone."""

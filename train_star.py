@@ -142,17 +142,6 @@ def parse_points(fields: Sequence[Any], cfg: Config, source: str) -> np.ndarray:
     return parse_numbers(fields, 2 * cfg.points, source, f"x and y, as points={cfg.points}").reshape(-1, 2)
 
 
-def table_rows(path: Path) -> Iterator[tuple[str, str]]:
-    """(file:line, text) of each row. Titles above the first row are told from it by holding hardly any numbers."""
-    started = False
-    for number, line in enumerate(common.read_text(path).split("\n"), 1):
-        started = started or len(re.findall(r"(?<![\w.:/-])-?\d+\.?\d*(?![\w.:/-])", line)) > 8
-        if started and line.strip():
-            yield f"{path}:{number}", line.strip()
-        elif line.strip():
-            print0(f"{path}:{number}: taken for a title and skipped")
-
-
 def wflw_subsets(flags: Sequence[str], source: str) -> list[str]:
     values = parse_numbers(flags, len(WFLW_SUBSETS), source, "attribute flags")
     require(set(values) <= {0, 1}, f"{source}: expected attribute flags of 0 or 1, found {' '.join(flags)}")
@@ -166,7 +155,7 @@ def folder_subsets(relative: Path) -> list[str]:
 def read_wflw(path: Path, images: Path, cfg: Config) -> Iterator[Face]:
     """A row holds the points, a detector's box (unused), six flags and the photo."""
     count = 2 * cfg.points + 11
-    for source, row in table_rows(path):
+    for source, row in common.number_rows(path):
         fields = row.split(maxsplit=count - 1)
         require(len(fields) == count, f"{source}: expected {count} fields between spaces, found {len(fields)}")
         points, photo = parse_points(fields[:-11], cfg, source), images / fields[-1].replace("\\", "/")
@@ -175,7 +164,7 @@ def read_wflw(path: Path, images: Path, cfg: Config) -> Iterator[Face]:
 
 def read_tsv(path: Path, images: Path, mat: Path, cfg: Config) -> Iterator[Face]:
     """The authors' metadata: photo, five points (unused), points, side / 200, centre x, centre y, perhaps flags."""
-    for source, row in table_rows(path):
+    for source, row in common.number_rows(path):
         with common.blame(source, csv.Error):
             fields = [text.strip() for text in next(csv.reader([row], delimiter="\t", skipinitialspace=True))]
         require(len(fields) in (6, 7), f"{source}: expected 6 or 7 fields between tabs, found {len(fields)}")
@@ -622,7 +611,7 @@ def load_model(cfg: Config, state: dict[str, Tensor], source: object) -> Stacked
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Loss. star_loss and the three functions above it need nothing else from this file: lift them into any heatmap model.
+# Loss. To use STAR in another heatmap model, copy star_loss, the three functions above it and the Distance type.
 
 
 def map_moments(maps: Tensor) -> tuple[Tensor, Tensor]:
@@ -919,7 +908,7 @@ def learning_rate(epoch: int, cfg: Config) -> float:
 def train_step(
     updater: common.Updater, batch: Sequence[common.MicroBatch], lr: float, cfg: Config, log: common.MetricLogger
 ) -> None:
-    """One optimizer step. Nothing in it waits for the device."""
+    """One optimizer step. Read no tensor's value in here: that would make the host wait for the GPU."""
     for (crops, points), size, share in updater.accumulate(batch):
         targets = draw_targets(points, cfg)
         with common.autocast(updater.device, updater.dtype):
@@ -940,7 +929,7 @@ def train(run: common.Run[Config], model: nn.Module) -> None:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     ema = common.EMA(model, decay=0.5 ** (batch_size / cfg.ema_half_life)) if cfg.ema else None
     models = {"": model} | ({"ema_": ema.module} if ema else {})
-    updater = common.Updater(model, build_optimizer(model, cfg), run.dtype, cfg.max_grad_norm, cfg.compile is True)
+    updater = common.Updater(model, build_optimizer(model, cfg), run.dtype, cfg.max_grad_norm, cfg.compile)
     progress = common.Progress(run, dataset, model, updater, ema)
     single = cfg.input_size == 4 * 2**cfg.depth and any(len(part) < 2 for part in progress.order.parts)
     require(not single, "depth: BatchNorm cannot train on the 1 x 1 maps of a single face; lower depth, or batch more")
@@ -956,9 +945,8 @@ def train(run: common.Run[Config], model: nn.Module) -> None:
 
 
 def score(run: common.Run[Config], models: dict[str, nn.Module]) -> None:
-    cfg, ours = run.cfg, common.is_ours(run.checkpoint)
-    # Weights that were trained on this very folder are scored on the part that they did not see.
-    faces = read_faces(cfg, "test", hold_out=ours and run.checkpoint["data_path"] == str(cfg.data_path.resolve()))
+    cfg = run.cfg
+    faces = read_faces(cfg, "test", hold_out=run.weights_saw_data())  # never score the part that they trained on
     if cfg.authors_offset and is_authors(common.find_weights(run.checkpoint, "net")):
         print0(f"the authors' weights learned labels that are off by {cfg.authors_offset:+g} px; scoring against those")
         faces = [face.shifted(cfg.authors_offset) for face in faces]
@@ -976,10 +964,8 @@ def score(run: common.Run[Config], models: dict[str, nn.Module]) -> None:
 def build_model(run: common.Run[Config], key: str) -> nn.Module:
     """On the device: the weights under `key` in this launch's checkpoint, or new ones."""
     cfg, checkpoint = run.cfg, run.checkpoint
-    if common.is_ours(checkpoint) and not run.training:  # no tensor's shape would give these away
-        for name in ("input_size", "edges"):
-            then = checkpoint["config"][name]
-            require(getattr(cfg, name) == then, f"{name}: {run.weights} was trained with {then}; leave out --config")
+    if not run.training:
+        run.require_as_trained("input_size", "edges")  # no tensor's shape would give these away
     model = load_model(cfg, common.find_weights(checkpoint, key), run.weights) if run.weights else StackedHourglass(cfg)
     return model.to(run.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 

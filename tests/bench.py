@@ -70,7 +70,7 @@ def bench_star_loader(cfg, faces, name):
 
 def bench_star_model(cfg, faces, device, dtype, ceiling):
     model = star.StackedHourglass(cfg).to(device, memory_format=torch.channels_last)
-    updater = common.Updater(model, star.build_optimizer(model, cfg), dtype, compile=cfg.compile is True)
+    updater = common.Updater(model, star.build_optimizer(model, cfg), dtype, compile=cfg.compile)
     ema, size = common.EMA(model, 0.99), cfg.batch_size
     (tensors,) = common.load_batches(star.FaceCrops(faces, cfg, True), [(0, list(range(size)))], 0, 0, device)
     crops, boxes = tensors[0].to(device), np.stack([face.box for face in faces[:size]])

@@ -183,3 +183,17 @@ def test_weights_load_whole_or_not_at_all(state, message):
     with pytest.raises(common.UserError, match=message):
         common.load_weights(model, state, "w.pth")
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_each_metric_keeps_its_own_best(tmp_path):
+    (tmp_path / "run.yml").write_text("epochs: 3\ndevice: cpu\nworkers: 0")
+    flags = ["--config", str(tmp_path / "run.yml"), "--output", str(tmp_path)]
+    history = [{"error": 2, "top1": 7}, {"error": 1, "top1": 5}, {"error": 3, "top1": float("nan")}]
+    with common.Run(common.RunConfig, common.argument_parser(common.RunConfig, "").parse_args(flags)) as run:
+        model = nn.Linear(1, 1)
+        progress = common.Progress(run, [torch.ones(1)], model, sgd(model))
+        for epoch in progress.epochs():
+            assert len(list(progress.steps())) == 1
+            progress.record(history[epoch], lowest=[["error"]], highest=[["top1"]])
+    assert progress.best == {"best_error": 1, "best_top1": 7}
+    assert [common.read_checkpoint(tmp_path / f"best_{name}.pt")["step"] for name in ("error", "top1")] == [2, 1]
