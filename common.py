@@ -349,8 +349,8 @@ def detect_launch(env: Mapping[str, str]) -> Launch:
 
 
 def gpu_index(launch: Launch, visible: int, env: Mapping[str, str]) -> int:
-    # `srun --gpus-per-task=1` shows each task its own GPU, as number 0.
-    if visible == 1 and "LOCAL_RANK" not in env and {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"} & env.keys():
+    # srun and mpirun can show each task its own GPU, as number 0; torchrun's workers all see the same ones.
+    if visible == 1 and "LOCAL_RANK" not in env:
         return 0
     require(launch.local_rank < visible, f"local rank {launch.local_rank} has no GPU: {visible} visible on this node")
     return launch.local_rank

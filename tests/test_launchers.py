@@ -60,9 +60,30 @@ def test_first_host(hosts, first):
 def test_choice_of_gpu():
     second = common.Launch(rank=5, world_size=8, local_rank=1)
     assert common.gpu_index(second, 4, SRUN) == 1
-    assert common.gpu_index(second, 1, SRUN | {"SLURM_GPUS_PER_TASK": "1"}) == 0
+    assert common.gpu_index(second, 1, SRUN) == 0
     with pytest.raises(common.UserError, match="local rank 1 has no GPU"):
         common.gpu_index(second, 1, {"LOCAL_RANK": "1"})
+
+
+def on_slurm(*command, gpus=0):
+    cluster = SHARED / "tools/local-slurm"
+    if not cluster.exists():
+        pytest.skip("needs the throw-away SLURM cluster")
+    env = ENV | {"FAKE_NODES": "2", "FAKE_GPUS": str(gpus), "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(["bash", cluster, *command], env=env, capture_output=True, text=True)
+    if done.returncode == 77:
+        pytest.skip(done.stderr.splitlines()[-1])
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("request_for_gpus", ["--gpus-per-task=1", "--gpus-per-node=2"])
+def test_each_slurm_task_takes_its_own_gpu(request_for_gpus):
+    code = """import common; from os import environ as env
+visible = env["CUDA_VISIBLE_DEVICES"].split(",")
+print(visible[common.gpu_index(common.detect_launch(env), len(visible), env)])"""
+    chosen = on_slurm("srun", "-N1", "-n2", request_for_gpus, sys.executable, "-c", code, gpus=2)
+    assert sorted(chosen.split()) == ["0", "1"]
 
 
 def test_meters_gather_and_gradients_on_three_processes():
@@ -110,14 +131,7 @@ def test_scores_do_not_depend_on_the_number_of_processes(drawn, torchrun_output,
     ids=["srun on two nodes", "srun and torchrun"],
 )
 def test_slurm_equals_torchrun(drawn, torchrun_output, tmp_path, launcher):
-    cluster = SHARED / "tools/local-slurm"
-    if not cluster.exists():
-        pytest.skip("needs the throw-away SLURM cluster")
-    command = ["bash", cluster, *launcher, SCRIPT, *tiny_arguments(drawn, tmp_path)]
-    done = subprocess.run(command, env=ENV | {"FAKE_NODES": "2"}, capture_output=True, text=True)
-    if done.returncode == 77:
-        pytest.skip(done.stderr.splitlines()[-1])
-    assert done.returncode == 0, done.stdout + done.stderr
+    on_slurm(*launcher, SCRIPT, *tiny_arguments(drawn, tmp_path))
     assert_same_run(tmp_path, torchrun_output)
 
 
