@@ -7,13 +7,16 @@ Progress (batches, log, checkpoints). docs/cluster.md describes their behaviour.
 import argparse
 import contextlib
 import copy
+import csv
 import ctypes
 import dataclasses
 import difflib
 import fcntl
 import glob
+import html
 import importlib
 import inspect
+import io
 import itertools
 import json
 import math
@@ -45,15 +48,19 @@ import torch.distributed as dist
 import yaml
 from PIL import Image, ImageOps
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, default_collate
 from tqdm import tqdm
 
 T = TypeVar("T")
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 CHECKPOINT_FORMAT = 1
 SECONDS_BETWEEN_SAVES = 600
 MAX_SKIPPED_IN_A_ROW = 30  # fp16 needs up to 16 to find its loss scale
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
+RATES = ("lr", "min_lr")  # logged as they stand, where other values are averaged
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
@@ -91,7 +98,7 @@ def blame(source: object, *kinds: type[Exception]) -> Iterator[None]:
 
 
 def import_optional(package: str, purpose: str) -> Any:
-    with blame(f"{purpose} needs `pip install {package}`", ImportError):
+    with blame(f"{purpose} needs `pip install {package.partition('.')[0]}`", ImportError):
         return importlib.import_module(package)
 
 
@@ -100,15 +107,47 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
 
 
+def read_json(path: Path) -> Any:
+    with blame(f"{path}: not valid JSON", ValueError, RecursionError):
+        return json.loads(read_text(path))
+
+
+def read_lines(path: Path) -> Iterator[tuple[str, str]]:
+    """(file:line, text) of each line that is not blank."""
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line.strip():
+            yield f"{path}:{number}", line.strip()
+
+
+def read_table(path: Path, *columns: str) -> list[tuple[str, dict[str, str]]] | None:
+    """(file:line, row) below the header that has these columns, in lower case; None if the file has no such header."""
+    lines = read_text(path).splitlines(keepends=True)
+    with blame(path, csv.Error):
+        for start, delimiter in itertools.product(range(min(len(lines), 10)), ",;\t|"):
+            reader = csv.reader(itertools.islice(lines, start, None), delimiter=delimiter, skipinitialspace=True)
+            header = [cell.strip().lower() for cell in next(csv.reader([lines[start]], delimiter=delimiter))]
+            if set(columns) <= set(header):
+                break
+        else:
+            return None
+        rows = []
+        for cells in itertools.islice(reader, 1, None):
+            source, cells = f"{path}:{start + reader.line_num}", [cell.strip() for cell in cells]
+            require(not any(cells[len(header) :]), f"{source}: more cells than columns; quote text with {delimiter!r}")
+            if any(cells):
+                rows.append((source, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))))
+    return rows
+
+
 def number_rows(path: Path) -> Iterator[tuple[str, str]]:
     """(file:line, text) of each row of a wide table of numbers. Lines above it with 8 numbers or fewer are titles."""
     started = False
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for source, line in read_lines(path):
         started = started or len(re.findall(r"(?<![\w.:/-])-?\d+\.?\d*(?![\w.:/-])", line)) > 8
-        if started and line.strip():
-            yield f"{path}:{number}", line.strip()
-        elif line.strip():
-            print0(f"{path}:{number}: taken for a title and skipped")
+        if started:
+            yield source, line
+        else:
+            print0(f"{source}: taken for a title and skipped")
 
 
 def read_image(path: Path) -> Image.Image:
@@ -178,6 +217,10 @@ class RunConfig:
     tensorboard: bool = False  # mirror the log in TensorBoard
     wandb: bool = False  # mirror the log in Weights & Biases
 
+    def free_keys(self) -> set[str]:
+        """Those that may change on resuming. Every other key is the recipe."""
+        return {field.name for field in dataclasses.fields(RunConfig)} - {"batch_size", "lr", "seed", "ema"}
+
     def __post_init__(self) -> None:
         self.require_at_least(1, "batch_size", "micro_batch_size", "epochs", "log_every", "save_every", "eval_every")
         self.require_at_least(0, "lr", "seed", "max_steps", "workers", "keep")
@@ -196,8 +239,6 @@ ConfigT = TypeVar("ConfigT", bound=RunConfig)
 
 # These describe one launch, so a checkpoint does not pass them on to the next.
 LAUNCH_KEYS = {"max_steps", "workers", "device", "precision", "compile"}
-# Every other key is the recipe, which a resumed run must keep.
-FREE_KEYS = {field.name for field in dataclasses.fields(RunConfig)} - {"batch_size", "lr", "seed", "ema"}
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -245,7 +286,9 @@ def _typed_value(schema: type[RunConfig], key: str, value: yaml.Node | str, sour
         hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(key.lower(), kinds, n=1))
         raise UserError(f"{source}: unknown key {key!r}{hint}")
     kind = kinds[key]
-    plain: Any = _parse_yaml(value, source) if isinstance(value, str) and typing.get_origin(kind) is list else value
+    takes_list = any(typing.get_origin(option) is list for option in (kind, *typing.get_args(kind)))
+    is_list = takes_list and isinstance(value, str) and value.lstrip().startswith("[")
+    plain: Any = _parse_yaml(str(value), source) if is_list else value
     try:
         if isinstance(plain, yaml.Node):
             plain = yaml.constructor.BaseConstructor().construct_document(plain)
@@ -429,6 +472,7 @@ def tune_process(device: torch.device, precision: str) -> int:
     torch.set_flush_denormal(True)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = precision != "fp32"
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(device.type == "cpu")  # it governs CPUs too; see autocast
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # Keep freed activations in the heap, or each step takes their pages from the kernel again.
         trim_threshold, mmap_max = -1, -4  # from malloc.h
@@ -607,10 +651,11 @@ def seed_host(*key: object) -> None:
 class Order:
     """Which samples each step takes. The seed and the step decide; ranks and micro-batches only divide them up.
 
-    As in the papers, an epoch leaves out the samples, different each time, that do not fill a last batch.
+    As in the papers, an epoch leaves out the samples, different each time, that do not fill a last batch. Where each
+    `group` of neighbours in a batch is mixed, a micro-batch loads whole groups, and `rows` says which part is its own.
     """
 
-    def __init__(self, samples: int, cfg: RunConfig, rank: int = 0, world_size: int = 1) -> None:
+    def __init__(self, samples: int, cfg: RunConfig, rank: int = 0, world_size: int = 1, group: int = 1) -> None:
         self.samples, self.seed = samples, cfg.seed
         self.batch_size = min(cfg.batch_size, samples)
         self.steps_per_epoch = samples // self.batch_size
@@ -618,6 +663,13 @@ class Order:
         # Every rank runs as many micro-batches, since BatchNorm and DDP wait for each other in each.
         self.parts = np.array_split(np.arange(self.batch_size), self.micro_batches * world_size)
         self.positions = self.parts[rank::world_size]  # in the batch, of each of this rank's micro-batches
+        self._loaded: list[slice] = []
+        self.rows: list[slice] = []
+        for positions in self.positions:
+            first, stop = (int(positions[0]), int(positions[-1]) + 1) if len(positions) else (0, 1)  # else a filler
+            start = first - first % group
+            self._loaded.append(slice(start, min(math.ceil(stop / group) * group, self.batch_size)))
+            self.rows.append(slice(first - start, stop - start))
 
     def micro_batch_indices(self, start: int, stop: int) -> Iterator[tuple[int, list[int]]]:
         """(epoch, indices) of this rank's micro-batches in steps `start` to `stop`."""
@@ -626,8 +678,8 @@ class Order:
             if position == 0 or step == start:
                 shuffled = np.random.RandomState([self.seed % 2**32, epoch]).permutation(self.samples)
             batch = shuffled[position * self.batch_size :]
-            for positions in self.positions:
-                yield epoch, batch[positions if len(positions) else [0]].tolist()  # a filler has share 0
+            for span in self._loaded:
+                yield epoch, batch[span].tolist()
 
 
 @dataclasses.dataclass
@@ -636,17 +688,22 @@ class _SeededBatches(Dataset):
 
     dataset: Any
     seed: int
+    stand_ins: int  # how many others to try in place of a sample that cannot be read
 
-    def __getitem__(self, key: tuple[int, list[int]]) -> Any:
+    def __getitem__(self, key: tuple[int, list[int]]) -> tuple[Any, dict[int, str]]:
         epoch, indices = key
-        samples = []
+        samples, failures = [], {}
         for index in indices:
             seed_host(self.seed, epoch, index)
-            try:
-                samples.append(self.dataset[index])
-            except UserError as error:
-                return error  # raised in a worker, it would come back inside a traceback
-        return default_collate(samples)
+            for _ in range(1 + self.stand_ins):
+                try:
+                    samples.append(self.dataset[index])
+                    break
+                except UserError as error:  # raised in a worker, it would come back inside a traceback
+                    failures[index] = str(error)
+                    index = random.randrange(len(self.dataset))
+        whole = len(samples) == len(indices) or not self.stand_ins
+        return default_collate(samples) if samples and whole else None, failures
 
 
 def _start_worker(_: int) -> None:
@@ -663,11 +720,21 @@ def _kill_workers() -> None:
 
 
 def load_batches(
-    dataset: Any, keys: Iterable[tuple[int, list[int]]], seed: int, workers: int, device: torch.device
+    dataset: Any,
+    keys: Iterable[tuple[int, list[int]]],
+    seed: int,
+    workers: int,
+    device: torch.device,
+    unreadable: dict[int, str] | None = None,
+    replace: bool = False,
 ) -> Generator[Any, None, None]:
-    """One batch on the host for each (epoch, indices)."""
-    for batch in DataLoader(
-        _SeededBatches(dataset, seed),
+    """One batch on the host for each (epoch, indices).
+
+    A sample's UserError ends the run, unless there is an `unreadable` to note it in. The sample is then replaced by
+    a seeded draw of another, or left out; a batch with nothing left is None.
+    """
+    for batch, failures in DataLoader(
+        _SeededBatches(dataset, seed, stand_ins=100 if replace else 0),
         batch_size=None,
         sampler=keys,
         num_workers=workers,
@@ -675,8 +742,10 @@ def load_batches(
         worker_init_fn=_start_worker,
         generator=torch.Generator(),
     ):
-        if isinstance(batch, UserError):
-            raise batch
+        if unreadable is not None and (batch is not None or not replace):
+            unreadable.update(failures)
+        elif failures:
+            raise UserError(next(iter(failures.values())))
         yield batch
 
 
@@ -687,7 +756,8 @@ def to_device(batch: Iterable[Tensor], device: torch.device) -> list[Tensor]:
 class MicroBatch(NamedTuple):
     tensors: list[Tensor]
     size: int  # samples that count
-    share: float  # size / batch_size
+    share: float  # size / batch_size; a filler, which keeps a rank in step with the others, has none
+    rows: slice = slice(None)  # of the tensors; the rest are only there to be mixed with (see Order)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -704,8 +774,13 @@ def choose_precision(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
 
 
-def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    return torch.amp.autocast(device.type, dtype, enabled=dtype != torch.float32)
+@contextlib.contextmanager
+def autocast(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    # On a CPU, fused attention is no faster in bf16 than in fp32; plain products in bf16 take half of its time.
+    plain = device.type == "cpu" and dtype == torch.bfloat16
+    kernels = sdpa_kernel(SDPBackend.MATH) if plain else contextlib.nullcontext()
+    with torch.amp.autocast(device.type, dtype, enabled=dtype != torch.float32), kernels:
+        yield
 
 
 def running_statistics(model: nn.Module) -> list[Tensor]:
@@ -751,14 +826,14 @@ class Updater:
     def backward(self, mean_loss: Tensor, share: float) -> None:
         self.scaler.scale(mean_loss * (share * get_world_size())).backward()  # DDP divides by the world size
 
-    def step(self, lr: float) -> Tensor:
-        """Apply and clear the gradient; returns its norm before clipping."""
+    def step(self, *rates: float) -> Tensor:
+        """Apply and clear the gradient, given each parameter group's rate. Returns its norm before clipping."""
         self.scaler.unscale_(self.optimizer)
         norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
         if self.max_grad_norm is not None:
             nn.utils.clip_grads_with_norm_(self.parameters, self.max_grad_norm, norm)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
         skip = ~norm.isfinite()
         if self.optimizer.defaults.get("fused"):
             self.optimizer.found_inf = skip.float()  # type: ignore[attr-defined]  # as GradScaler.step does
@@ -781,10 +856,10 @@ class Updater:
             self.scaler.load_state_dict(state["scaler"])
 
 
-class EMA:
+class EMA(typing.Generic[ModuleT]):
     """An exponential moving average of a model's weights and float buffers, in `module`. Counters are copied."""
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
+    def __init__(self, model: ModuleT, decay: float) -> None:
         self.module, self.decay = copy.deepcopy(model).float().eval().requires_grad_(False), decay
         averages, live = ([t.detach() for t in (*m.parameters(), *m.buffers())] for m in (self.module, model))
         pairs = list(zip(averages, live, strict=True))
@@ -811,14 +886,50 @@ class _IgnoredObject:
         return OrderedDict()  # the safe unpickler fills no other kind of mapping
 
 
+def _load_safely(file: Path | io.BytesIO, zipped: bool) -> Any:
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(file) if zipped else []
+    stand_ins: list[Any] = [(_IgnoredArray if name.startswith("numpy") else _IgnoredObject, name) for name in names]
+    if isinstance(file, io.BytesIO):
+        file.seek(0)
+    with torch.serialization.safe_globals(stand_ins):
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def _load_torchscript(archive: zipfile.ZipFile) -> dict[str, Tensor]:
+    """torch.jit.load would run the archive's code. Without that code, it is a checkpoint of nested objects."""
+
+    def tensors(module: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor):
+                yield prefix + name, value.detach()
+            elif isinstance(value, OrderedDict):
+                yield from tensors(value, f"{prefix}{name}.")
+
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as plain:
+        for name in archive.namelist():
+            if not name.partition("/")[2].startswith(("code/", "constants")):
+                plain.writestr(name, archive.read(name))
+    buffer.seek(0)
+    return dict(tensors(_load_safely(buffer, zipped=True), ""))
+
+
+def _load_file(path: Path) -> Any:
+    if path.suffix.lower() == ".safetensors":
+        return import_optional("safetensors.torch", str(path)).load_file(path)
+    if not zipfile.is_zipfile(path):
+        return _load_safely(path, zipped=False)
+    with zipfile.ZipFile(path) as archive:
+        is_torchscript = any(name.endswith("/constants.pkl") for name in archive.namelist())
+        return _load_torchscript(archive) if is_torchscript else _load_safely(path, zipped=True)
+
+
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Anyone's checkpoint, without running its code: objects other than tensors and containers are left out."""
     require(path.is_file(), f"{path}: no such file")
     try:
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-        stand_ins: list[Any] = [(_IgnoredArray if name.startswith("numpy") else _IgnoredObject, name) for name in names]
-        with torch.serialization.safe_globals(stand_ins):
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        checkpoint = _load_file(path)
+    except UserError:
+        raise
     except Exception as error:  # a damaged pickle can raise anything
         cause = f"truncated, of another format, or holding code ({type(error).__name__})"
         raise UserError(f"{path}: cannot be read safely as a checkpoint: it is {cause}") from None
@@ -858,13 +969,70 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) 
 
 
 # ---------------------------------------------------------------------------------------------------------------------
+# Pretrained models and their text
+
+
+def find_pretrained(source: str | Path, *names: str) -> Path:
+    """`source` if it is a file; else the first of `names` in that folder, or in that model of the Hugging Face hub."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        present = [path / name for name in names if (path / name).is_file()]
+        require(present, f"{path}: holds no {' or '.join(names)}")
+        return present[0]
+    is_file_name = path.suffix.lower() in (".pt", ".pth", ".pkl", ".bin", ".ckpt", ".safetensors", ".json", ".gz")
+    if path.is_file() or is_file_name or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)):
+        require(path.is_file(), f"{path}: no such file")
+        return path
+    hub, errors = (import_optional(f"huggingface_hub{part}", f"fetching {source}") for part in ("", ".errors"))
+    # The cache comes first: nodes without internet would wait for a timeout.
+    for cached, name in itertools.product((True, False), names):
+        with contextlib.suppress(OSError, ValueError, errors.EntryNotFoundError):
+            return Path(hub.hf_hub_download(str(source), name, local_files_only=cached))
+    hint = "without internet, download it elsewhere and give its path"
+    raise UserError(f"{source}: no such file or folder, and its {' or '.join(names)} cannot be fetched; {hint}")
+
+
+def read_pretrained(source: str | Path) -> dict[str, Any]:
+    """A checkpoint file; or the tensors of a transformers model, with its settings under `config.json`."""
+    path = find_pretrained(source, "model.safetensors", "pytorch_model.bin")
+    checkpoint = read_checkpoint(path)
+    folder = path.parent if Path(source).expanduser().is_file() else source
+    if folder is source or (path.parent / "config.json").is_file():
+        checkpoint["config.json"] = read_json(find_pretrained(folder, "config.json"))
+    return checkpoint
+
+
+class ClipTokenizer:
+    """CLIP's byte-level BPE, from the text of a tokenizer.json. Checkpoints carry that text, `definition`."""
+
+    def __init__(self, definition: str, source: object) -> None:
+        tokenizers, self._ftfy = (import_optional(name, "CLIP's text") for name in ("tokenizers", "ftfy"))
+        with blame(f"{source}: not a tokenizer.json", Exception):
+            self._bpe = tokenizers.Tokenizer.from_str(definition)
+        self._bpe.no_truncation()
+        self._bpe.no_padding()
+        self._bpe.encode_special_tokens = True  # so that users' text stays text
+        self.definition, self.size = definition, self._bpe.get_vocab_size()
+        self.start, self.end = (self._bpe.token_to_id(f"<|{name}oftext|>") for name in ("start", "end"))
+        require(None not in (self.start, self.end), f"{source}: not CLIP's tokenizer: it has no <|startoftext|>")
+
+    def encode(self, text: str) -> list[int]:
+        """The ids, without those of the start and the end."""
+        clean = " ".join(html.unescape(html.unescape(self._ftfy.fix_text(text))).lower().split())
+        return self._bpe.encode(clean, add_special_tokens=False).ids
+
+
+# ---------------------------------------------------------------------------------------------------------------------
 # The run
 
 
 class Run(typing.Generic[ConfigT]):
-    """One launch of a script, as a context manager: its config, folder, starting checkpoint, device and precision."""
+    """One launch of a script, as a context manager: its config, folder, starting checkpoint, device and precision.
 
-    def __init__(self, schema: type[ConfigT], args: argparse.Namespace) -> None:
+    A `pretrained` script has a model to score even without weights, and its --weights may be a hub id or a folder.
+    """
+
+    def __init__(self, schema: type[ConfigT], args: argparse.Namespace, pretrained: bool = False) -> None:
         self.training = not (args.eval or args.predict)
         self.script = Path(inspect.getfile(schema))
         given = args.resume or args.weights
@@ -877,15 +1045,19 @@ class Run(typing.Generic[ConfigT]):
         resume = args.resume or (last if last.exists() else None)
         self.resuming = bool(self.training and resume)
         self.weights: Path | None = resume if self.resuming else args.weights or resume
-        require(self.training or self.weights, f"there are no weights to use: give --weights FILE ({last} is absent)")
+        usable = self.training or self.weights or pretrained
+        require(usable, f"there are no weights to use: give --weights FILE ({last} is absent)")
         if self.weights and args.eval and not args.output and last.exists():  # the run there keeps its metrics.json
             self.output /= f"eval_{self.weights.stem}"
-        self.checkpoint = read_checkpoint(self.weights) if self.weights else {}
+        read = read_pretrained if pretrained else read_checkpoint
+        self.checkpoint = read(self.weights) if self.weights else {}
         saved = self.checkpoint["config"] if is_ours(self.checkpoint) else None
         require(saved or not self.resuming, f"{resume}: not one of our runs; start from it with --weights")
         require(saved or args.config, "--config is needed, unless --weights or --resume is one of our checkpoints")
         self.cfg = load_config(schema, args.config, args.opts, saved)
-        self.started_from = str(args.weights.resolve()) if args.weights else self.checkpoint.get("started_from")
+        self.started_from = self.checkpoint.get("started_from")
+        if args.weights:  # a hub id stays as it is
+            self.started_from = str(args.weights.resolve() if args.weights.exists() else args.weights)
         if self.resuming:
             self._require_same_run(self.checkpoint, resume)
 
@@ -928,7 +1100,7 @@ class Run(typing.Generic[ConfigT]):
         require(is_ours(checkpoint), f"{path}: not one of our runs; choose another --output")
         then = checkpoint["config"] | {"--weights": checkpoint["started_from"]}
         now = vars(self.cfg) | {"--weights": self.started_from}
-        changed = [key for key in then if key not in FREE_KEYS and then[key] != now.get(key)]
+        changed = [key for key in then if key not in self.cfg.free_keys() and then[key] != now.get(key)]
         listed = ", ".join(f"{key} ({then[key]!s:.60} -> {now.get(key)!s:.60})" for key in changed)
         require(not changed, f"{path} is from a run with another {listed}; give this run its own --output")
 
@@ -966,14 +1138,17 @@ class Run(typing.Generic[ConfigT]):
             if source.parent.resolve() != self.output.resolve():
                 write_text(self.output / source.name, read_text(source))
 
-    def test_batches(self, dataset: Any) -> Iterator[tuple[list[int], list[Tensor]]]:
-        """(indices, batch on the device). The ranks' batches, in order, cover the dataset exactly once."""
+    def test_batches(
+        self, dataset: Any, unreadable: dict[int, str] | None = None
+    ) -> Iterator[tuple[list[int], list[Tensor]]]:
+        """(indices, batch on the device). In order, the ranks' batches cover once each sample not `unreadable`."""
         indices = np.array_split(np.arange(len(dataset)), get_world_size())[get_rank()].tolist()
         size = self.cfg.micro_batch_size
         keys = [(0, indices[start : start + size]) for start in range(0, len(indices), size)]
-        batches = load_batches(dataset, keys, self.cfg.seed, min(self.workers, len(keys)), self.device)
+        batches = load_batches(dataset, keys, self.cfg.seed, min(self.workers, len(keys)), self.device, unreadable)
         for (_, chosen), batch in zip(progress_bar(keys, desc="scoring"), batches, strict=True):
-            yield chosen, to_device(batch, self.device)
+            if batch is not None:
+                yield [index for index in chosen if index not in (unreadable or ())], to_device(batch, self.device)
 
     def write_metrics(self, scores: Mapping[str, float]) -> None:
         if is_main_process():
@@ -1014,6 +1189,9 @@ class Log(MetricLogger):
         self._interval.add_meter("grad_norm", SmoothedValue(window_size=None))
 
     def update(self, n: float = 1, **values: float | Tensor) -> None:
+        for name in RATES:
+            if name in values and name not in self.meters:
+                self.add_meter(name, SmoothedValue(1, "{value:.3g}"))
         super().update(n, **values)
         self._interval.update(n, **values)
 
@@ -1035,7 +1213,8 @@ class Log(MetricLogger):
             "data_wait_s": waited - self._waited_logged,
         }
         self._seconds_logged, self._waited_logged = seconds, waited
-        self.write(step, epoch, means | {"lr": self._interval.meters["lr"].value} | times)
+        rates = {name: meter.value for name, meter in self._interval.meters.items() if name in RATES}
+        self.write(step, epoch, means | rates | times)
         norms = self._interval.grad_norm.values
         for number, norm in enumerate(norms, step - len(norms) + 1):
             self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
@@ -1054,12 +1233,28 @@ class Progress:
             ...
         if progress.evaluation_due():
             progress.record(scores, lowest=[["error"]])
+
+    `group` is Order's. Up to `may_skip` samples that cannot be read are named and replaced. `extra` goes into every
+    checkpoint.
     """
 
-    def __init__(self, run: Run, dataset: Any, model: nn.Module, updater: Updater, ema: EMA | None = None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        dataset: Any,
+        model: nn.Module,
+        updater: Updater,
+        ema: EMA | None = None,
+        group: int = 1,
+        may_skip: int | None = None,
+        extra: Mapping[str, Any] | None = None,
+    ) -> None:
         self.run, self.cfg, self.updater = run, run.cfg, updater
         self.models = {"model": model} | ({"ema": ema.module} if ema else {})
-        self.order = order = Order(len(dataset), run.cfg, get_rank(), get_world_size())
+        self.order = order = Order(len(dataset), run.cfg, get_rank(), get_world_size(), group)
+        self.may_skip, self.extra = may_skip, extra or {}
+        self.unreadable: dict[int, str] = {}  # why, by index; of all ranks, up to the last log line
+        self._failures: dict[int, str] = {}  # of this rank, since then
         self.step, self.scored_step = 0, -1
         self.best: dict[str, float] = {}
         if run.resuming:
@@ -1071,7 +1266,8 @@ class Progress:
         pause = self.total_steps if run.cfg.max_steps is None else run.cfg.max_steps
         self.last_step = max(self.step, min(self.total_steps, pause))
         keys = order.micro_batch_indices(self.step, self.last_step)
-        self._batches = load_batches(dataset, keys, run.cfg.seed, run.workers, run.device)
+        tolerance = () if may_skip is None else (self._failures, True)
+        self._batches = load_batches(dataset, keys, run.cfg.seed, run.workers, run.device, *tolerance)
         run.cleanup.callback(self._batches.close)
         run.describe()
         self.log = Log(run, self.step, self.scored_step)
@@ -1103,15 +1299,25 @@ class Progress:
             sys.exit(128 + self._stop_signal)
 
     def _load_steps(self) -> Iterator[list[MicroBatch]]:
-        sizes = [len(positions) for positions in self.order.positions]
+        parts = list(zip(map(len, self.order.positions), self.order.rows, strict=True))
         while self.step < min((self.epoch + 1) * self.order.steps_per_epoch, self.last_step) and not self._stop_signal:
-            yield [MicroBatch(next(self._batches), size, size / self.order.batch_size) for size in sizes]
+            yield [MicroBatch(next(self._batches), size, size / self.order.batch_size, rows) for size, rows in parts]
+
+    def _report_unreadable(self) -> None:
+        for index, reason in itertools.chain(*gather_objects(list(self._failures.items()))):
+            if index not in self.unreadable:
+                self.unreadable[index] = reason
+                self.log.say(f"unreadable, so others stand in for it ({len(self.unreadable)} so far): {reason}")
+        self._failures.clear()
+        if len(self.unreadable) > (self.may_skip or 0):
+            self.save("last.pt")
+            count, last = len(self.unreadable), list(self.unreadable.values())[-1]
+            raise UserError(f"max_unreadable is passed: {count} training samples cannot be read, such as {last}")
 
     def steps(self) -> Iterator[list[MicroBatch]]:
         """This rank's micro-batches for each step that is left in the epoch."""
         cfg, on_gpu, header = self.cfg, self.run.device.type == "cuda", f"epoch {self.epoch + 1}/{self.cfg.epochs}"
         self.log.meters.clear()  # the means in brackets are the epoch's
-        self.log.add_meter("lr", SmoothedValue(1, "{value:.3g}"))
         for micro_batches in self.log.log_every(self._load_steps(), cfg.log_every, header, self.step, self.last_step):
             # Seeded afresh, so that a checkpoint needs no generator states and suits any number of ranks.
             seed_host(cfg.seed, "step", self.step, get_rank())
@@ -1125,6 +1331,7 @@ class Progress:
             if log_due or self._stop_signal:
                 self.log.write_interval(self.step, self.epoch, (self.step - self._logged_step) * self.order.batch_size)
                 self._logged_step = self.step
+                self._report_unreadable()
             if cfg.keep and self.step % cfg.save_every == 0:
                 self.save(f"step_{self.step:08d}.pt")
             overdue = time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES
@@ -1182,8 +1389,10 @@ class Progress:
             "samples": self.order.samples,
             "data_path": str(self.cfg.data_path.resolve()),
             "started_from": self.run.started_from,
+            "unreadable": self.unreadable,
             "updater": self.updater.state_dict(),
             **{key: model.state_dict() for key, model in self.models.items()},
+            **self.extra,
             **extra,
         }
         with atomic_write(self.run.output / name) as file:
@@ -1202,3 +1411,4 @@ class Progress:
             load_weights(model, saved[name], source)
         self.updater.load_state_dict(saved["updater"])
         self.step, self.scored_step, self.best = saved["step"], saved["scored_step"], saved["best"]
+        self.unreadable = saved.get("unreadable", {})

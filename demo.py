@@ -1,20 +1,27 @@
 """Draw a small dataset in a task's real file formats, then train on it. Needs no network and no GPU.
 
 python demo.py star
+python demo.py video_clip
 """
 
 import argparse
+import itertools
 import json
 import os
 import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+import torch
 import yaml
 from PIL import Image, ImageDraw, ImageFilter
+from torch import Tensor
+
+import common
 
 HERE = Path(__file__).parent
 Colour = tuple[int, ...]
@@ -110,8 +117,96 @@ def write_faces(folder: Path, train: int = 512, test: int = 64) -> None:
         (lists / f"list_98pt_rect_attr_{split}.txt").write_text("\n".join(rows) + "\n")
 
 
+ACTIONS = (
+    "bouncing a ball",
+    "twirling a baton",
+    "falling rain",
+    "waving a flag",
+    "blowing bubbles",
+    "climbing a ladder",
+)
+
+
+def draw_action(random: np.random.Generator, action: str, frames: int = 24) -> Iterator[Image.Image]:
+    """80 x 64 frames. Colours, place and pace are random, so only shape and movement tell the actions apart."""
+    scene = Image.fromarray(random.integers(0, 110, (2, 3, 3), dtype=np.uint8)).resize((160, 128))
+    colour, (x, y) = tuple(random.integers(150, 256, 3).tolist()), random.uniform((62, 52), (98, 76))
+    pace, size, spots = random.uniform(0.2, 0.4), random.uniform(34, 46), random.uniform(0, 128, (24, 2))
+    for time in random.uniform(0, 7) + pace * np.arange(frames):
+        frame = scene.copy()
+        draw = ImageDraw.Draw(frame)
+        if action == "bouncing a ball":
+            draw.circle((x, y + 20 - 40 * abs(np.sin(time))), size / 2, colour)
+        elif action == "twirling a baton":
+            reach = size * np.array([np.cos(time), np.sin(time)])
+            draw.line([*((x, y) - reach), *((x, y) + reach)], colour, 7)
+        elif action == "falling rain":
+            for left, top in (spots + (0, 30 * time)) % 128 + (16, 0):
+                draw.line((left, top - 9, left, top + 9), colour, 3)
+        elif action == "waving a flag":
+            for across in range(int(2 * size)):
+                left, top = x - size + across, y - size / 1.5 + 6 * np.sin(across / 9 - 2 * time)
+                draw.line((left, top, left, top + (2 if across < 4 else 1.2) * size), colour)
+        elif action == "blowing bubbles":
+            for left, top in (spots[:6] - (0, 12 * time)) % 128 + (16, 0):
+                draw.circle((left, top), size / 3, outline=colour, width=3)
+        else:
+            for top in np.arange(-20, 128, 20) + 12 * time % 20:
+                draw.rectangle((x - size / 1.5, top, x + size / 1.5, top + 22), outline=colour, width=3)
+        yield frame.reduce(2)
+
+
+def untrained_clip(
+    vocabulary: int, width: int = 64, depth: int = 2, patch: int = 8, grid: int = 4
+) -> dict[str, Tensor]:
+    """Random weights in the layout of OpenAI's CLIP."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = {
+        "visual.conv1.weight": (width, 3, patch, patch),
+        "visual.class_embedding": (width,),
+        "visual.positional_embedding": (1 + grid**2, width),
+        "visual.proj": (width, width),
+        "token_embedding.weight": (vocabulary, width),
+        "positional_embedding": (77, width),
+        "text_projection": (width, width),
+    }
+    norms, state = ["visual.ln_pre", "visual.ln_post", "ln_final"], {"logit_scale": torch.tensor(2.66)}
+    layers = {"attn.in_proj_": (3, 1), "attn.out_proj.": (1, 1), "mlp.c_fc.": (4, 1), "mlp.c_proj.": (1, 4)}
+    for block in (f"{tower}transformer.resblocks.{number}" for tower in ("visual.", "") for number in range(depth)):
+        norms += [f"{block}.ln_1", f"{block}.ln_2"]
+        for layer, (outputs, inputs) in layers.items():
+            shapes[f"{block}.{layer}weight"] = outputs * width, inputs * width
+            state[f"{block}.{layer}bias"] = torch.zeros(outputs * width)
+    for norm in norms:
+        state |= {f"{norm}.weight": torch.ones(width), f"{norm}.bias": torch.zeros(width)}
+    return state | {name: 0.5 / width**0.5 * torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+
+
+def write_clips(folder: Path, train: int = 64, test: int = 12) -> None:
+    """So many drawn videos of each action, in a folder per class; and an untrained CLIP with its tokenizer."""
+    av, tokenizers = (common.import_optional(package, "this demo") for package in ("av", "tokenizers"))
+    random = np.random.default_rng(0)
+    for (part, count), action in itertools.product((("train", train), ("val", test)), ACTIONS):
+        (folder / part / action).mkdir(parents=True)
+        for number in range(count):
+            with av.open(str(folder.absolute() / part / action / f"{number}.mp4"), "w") as container:
+                stream = container.add_stream("libx264", rate=12, width=80, height=64, options={"preset": "veryfast"})
+                for frame in draw_action(random, action):
+                    container.mux(stream.encode(av.VideoFrame.from_image(frame)))
+                container.mux(stream.encode())
+    tokenizer = tokenizers.ByteLevelBPETokenizer(add_prefix_space=True)
+    texts = [f"a photo of a {action}. x" for action in ACTIONS]
+    tokenizer.train_from_iterator(texts, min_frequency=1, show_progress=False)
+    tokenizer.add_special_tokens(["<|startoftext|>", "<|endoftext|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    torch.save(untrained_clip(tokenizer.get_vocab_size()), folder / "clip.pt")
+
+
 # task: (what draws its data, its headline score, how to say that score)
-TASKS = {"star": (write_faces, "nme", "NME (mean error, in % of the distance between the eyes' outer corners)")}
+TASKS: dict[str, tuple[Callable[[Path], None], str, str]] = {
+    "star": (write_faces, "nme", "NME (mean error, in % of the distance between the eyes' outer corners)"),
+    "video_clip": (write_clips, "top1", f"Top-1 accuracy in % (chance is {100 / len(ACTIONS):.1f})"),
+}
 
 
 def run(*arguments: str) -> None:
@@ -150,7 +245,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
+    with common.exit_on_user_error():
         main()
-    except KeyboardInterrupt:
-        sys.exit(130)

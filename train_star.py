@@ -101,7 +101,6 @@ class Config(common.RunConfig):
 
 WFLW_SUBSETS = ("pose", "expression", "illumination", "makeup", "occlusion", "blur")
 SUBSETS_300W = {"helen": "common", "lfpw": "common", "ibug": "challenging"}
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
 
 
 @dataclass
@@ -203,7 +202,7 @@ def read_pts(path: Path, cfg: Config) -> np.ndarray:
 def read_pts_folder(folder: Path, root: Path, cfg: Config) -> Iterator[Face]:
     files, photos = common.list_files(folder), defaultdict(list)
     for path in files:
-        if path.suffix.lower() in IMAGE_SUFFIXES:
+        if path.suffix.lower() in common.IMAGE_SUFFIXES:
             photos[path.with_suffix("")].append(path)
     labels = [path for path in files if path.suffix.lower() == ".pts"]
     for path in labels:
@@ -909,14 +908,15 @@ def train_step(
     updater: common.Updater, batch: Sequence[common.MicroBatch], lr: float, cfg: Config, log: common.MetricLogger
 ) -> None:
     """One optimizer step. Read no tensor's value in here: that would make the host wait for the GPU."""
-    for (crops, points), size, share in updater.accumulate(batch):
+    for micro in updater.accumulate(batch):
+        crops, points = micro.tensors
         targets = draw_targets(points, cfg)
         with common.autocast(updater.device, updater.dtype):
             outputs = updater.forward(network_input(crops))
         losses = compute_losses(outputs, targets, cfg)
         del outputs, targets  # so that backward can free the maps as it goes
-        updater.backward(losses["loss"], share)
-        log.update(n=size, **losses)
+        updater.backward(losses["loss"], micro.share)
+        log.update(n=micro.size, **losses)
     log.update(lr=lr, grad_norm=updater.step(lr))
 
 

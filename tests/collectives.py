@@ -40,9 +40,9 @@ def check_gradient(rank, loss, micro_batch_size):
         return work.get_future().then(lambda done: done.value()[0])
 
     updater.forward.register_comm_hook(None, count_and_average)
-    for (rows,), _, share in updater.accumulate(batch):
+    for (rows,), _, share, _ in updater.accumulate(batch):
         updater.backward(loss(updater.forward(rows), common.all_gather), share)
-    updater.step(lr=1)
+    updater.step(1)
     assert exchanges == [0]
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
 

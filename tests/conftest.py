@@ -31,3 +31,11 @@ def drawn(tmp_path_factory):
     folder = tmp_path_factory.mktemp("drawn") / "WFLW"
     demo.write_faces(folder, train=21, test=7)
     return folder
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    """18 training and 12 test videos in a folder per class, with a tiny untrained CLIP and its tokenizer."""
+    folder = tmp_path_factory.mktemp("drawn") / "clips"
+    demo.write_clips(folder, train=3, test=2)
+    return folder

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import common
@@ -18,6 +19,7 @@ TINY = ["input_size=32", "stacks=2", "width=16", "depth=2", "batch_size=4", "pre
 # Threads change the order of sums, and the tests compare launchers bit for bit.
 ENV = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def config(name="wflw", *opts):
@@ -56,7 +58,7 @@ def checkpoint(folder, name="last.pt"):
 def assert_same_run(one, other):
     """Bit for bit: weights, their average, the optimizer's state and the scores."""
     first, second = checkpoint(one), checkpoint(other)
-    for key in ("step", "model", "ema", "best"):
+    for key in ("step", "model", "best", *["ema"] * first["config"]["ema"]):
         torch.testing.assert_close(first[key], second[key], rtol=0, atol=0)
     torch.testing.assert_close(*(c["updater"]["optimizer"]["state"] for c in (first, second)), rtol=0, atol=0)
     assert metrics(one) == metrics(other)

@@ -4,7 +4,7 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, config
+from support import config
 
 import common
 import train_star as star
@@ -97,7 +97,7 @@ def test_help_explains_every_key():
         assert line.removeprefix(start).strip(), field.name
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "configs").glob("*.yml")))
+@pytest.mark.parametrize("name", ["wflw", "300w", "cofw", "lfpw_small", "star_demo"])
 def test_shipped_configs_define_a_scheme(name):
     cfg = config(name)
     assert cfg.data and cfg.edges and cfg.flip_pairs and cfg.normaliser

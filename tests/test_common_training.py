@@ -63,7 +63,7 @@ def test_a_samples_draws_depend_on_seed_epoch_and_index_alone():
 
 def update(updater, *inputs, lr=0.1):
     total = sum(map(len, inputs))
-    for (x,), _, share in updater.accumulate([common.MicroBatch([x], len(x), len(x) / total) for x in inputs]):
+    for (x,), _, share, _ in updater.accumulate([common.MicroBatch([x], len(x), len(x) / total) for x in inputs]):
         with common.autocast(CPU, updater.dtype):
             y = updater.forward(x)
         updater.backward((y.float() - 1).square().mean(), share)

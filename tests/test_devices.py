@@ -5,13 +5,25 @@ import sys
 
 import pytest
 import torch
-from support import ROOT, TINY, TORCHRUN, HostWaits, call, checkpoint, config, launch, log, metrics, tiny_arguments
+from support import (
+    ROOT,
+    TINY,
+    TORCHRUN,
+    HostWaits,
+    call,
+    checkpoint,
+    config,
+    launch,
+    log,
+    metrics,
+    needs_gpu,
+    tiny_arguments,
+)
 from torch._subclasses import FakeTensorMode
 
 import common
 import train_star as star
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 CFG = config("wflw", *TINY)
 
 
@@ -67,7 +79,7 @@ def test_a_whole_step_on_the_meta_device(monkeypatch):
 def test_forward_and_loss_on_a_fake_gpu():
     with FakeTensorMode():
         with torch.device("cuda"):
-            model, ((crops, points), _, _) = star.StackedHourglass(CFG), random_batch()[0]
+            model, (crops, points) = star.StackedHourglass(CFG), random_batch()[0].tensors
         losses = star.compute_losses(model(star.network_input(crops)), star.draw_targets(points, CFG), CFG)
     assert {(loss.device.type, loss.dtype) for loss in losses.values()} == {("cuda", torch.float32)}
 
