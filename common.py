@@ -407,6 +407,9 @@ def init_distributed(device_type: str = "auto") -> torch.device:
         device = torch.device("cuda", gpu_index(launch, torch.cuda.device_count(), os.environ))
         torch.cuda.set_device(device)
     if launch.world_size > 1:
+        # Imported later, as optimizers do, its default arguments would keep the group alive for good. The group's
+        # threads would then outlive the interpreter, and now and then abort a finished run.
+        importlib.import_module("torch.distributed.nn")
         os.environ.update(MASTER_ADDR=launch.address, MASTER_PORT=str(launch.port))
         backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         dist.init_process_group(backend, rank=launch.rank, world_size=launch.world_size, device_id=device_id)

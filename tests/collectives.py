@@ -1,6 +1,8 @@
 """What test_launchers.py runs on three processes: each result must equal that of one process."""
 
 import copy
+import gc
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -60,3 +62,5 @@ if __name__ == "__main__":
     torch.distributed.barrier()
     common.print0("all agree")
     torch.distributed.destroy_process_group()
+    gc.collect()
+    assert not [path for path in Path("/proc/self/task").glob("*/comm") if "gloo" in path.read_text()]
