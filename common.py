@@ -120,12 +120,12 @@ def read_lines(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def read_table(path: Path, *columns: str) -> list[tuple[str, dict[str, str]]] | None:
-    """(file:line, row) below the header that has these columns, in lower case; None if the file has no such header."""
+    """(file:line, row) below the header that has these columns, in snake case; None if the file has no such header."""
     lines = read_text(path).splitlines(keepends=True)
     with blame(path, csv.Error):
         for start, delimiter in itertools.product(range(min(len(lines), 10)), ",;\t|"):
             reader = csv.reader(itertools.islice(lines, start, None), delimiter=delimiter, skipinitialspace=True)
-            header = [cell.strip().lower() for cell in next(csv.reader([lines[start]], delimiter=delimiter))]
+            header = ["_".join(cell.lower().split()) for cell in next(csv.reader([lines[start]], delimiter=delimiter))]
             if set(columns) <= set(header):
                 break
         else:
@@ -182,7 +182,7 @@ def atomic_write(path: Path) -> Iterator[typing.BinaryIO]:
 
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as file:
-        file.write(text.encode())
+        file.write(text.encode(errors="backslashreplace"))  # file names need not be UTF-8
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -345,7 +345,7 @@ def argument_parser(schema: type[RunConfig], description: str | None) -> argpars
     add("--config", type=Path, metavar="FILE", help="YAML recipe; one of our checkpoints carries its own")
     add("--opts", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="override config keys")
     add("--output", type=Path, metavar="DIR", help="the run's folder (default: runs/<config name>)")
-    add("--weights", type=Path, metavar="FILE", help="start from, or score, these weights: ours or the authors'")
+    add("--weights", type=Path, metavar="FILE", help="start from, or score, these weights; for CLIP also a hub id")
     add("--resume", type=Path, metavar="FILE", help="continue that run (default: DIR/last.pt when it exists)")
     add_mode("--eval", action="store_true", help="score only; needs no training data")
     add_mode("--predict", type=Path, nargs="+", metavar="FILE", help="run on your own files; needs no dataset")
@@ -430,7 +430,8 @@ def is_main_process() -> bool:
 
 def print0(text: str) -> None:
     if is_main_process():
-        tqdm.write(text)
+        encoding = sys.stdout.encoding or "utf-8"
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
 
 
@@ -1011,18 +1012,20 @@ class ClipTokenizer:
     def __init__(self, definition: str, source: object) -> None:
         tokenizers, self._ftfy = (import_optional(name, "CLIP's text") for name in ("tokenizers", "ftfy"))
         with blame(f"{source}: not a tokenizer.json", Exception):
-            self._bpe = tokenizers.Tokenizer.from_str(definition)
-        self._bpe.no_truncation()
-        self._bpe.no_padding()
-        self._bpe.encode_special_tokens = True  # so that users' text stays text
-        self.definition, self.size = definition, self._bpe.get_vocab_size()
-        self.start, self.end = (self._bpe.token_to_id(f"<|{name}oftext|>") for name in ("start", "end"))
-        require(None not in (self.start, self.end), f"{source}: not CLIP's tokenizer: it has no <|startoftext|>")
+            settings = json.loads(definition)
+            ids = settings["model"]["vocab"] | {token["content"]: token["id"] for token in settings["added_tokens"]}
+            # Without added tokens, a user's "<|endoftext|>" stays text.
+            plain = settings | {"added_tokens": [], "truncation": None, "padding": None, "post_processor": None}
+            bpe = tokenizers.Tokenizer.from_str(json.dumps(plain))
+            self._bpe = bpe.compile() if hasattr(bpe, "compile") else bpe  # tokenizers 1; transformers installs 0
+        require("<|startoftext|>" in ids and "<|endoftext|>" in ids, f"{source}: not CLIP's tokenizer")
+        self.definition, self.size = definition, len(ids)
+        self.start, self.end = ids["<|startoftext|>"], ids["<|endoftext|>"]
 
     def encode(self, text: str) -> list[int]:
         """The ids, without those of the start and the end."""
         clean = " ".join(html.unescape(html.unescape(self._ftfy.fix_text(text))).lower().split())
-        return self._bpe.encode(clean, add_special_tokens=False).ids
+        return list(self._bpe.encode(clean).ids)
 
 
 # ---------------------------------------------------------------------------------------------------------------------

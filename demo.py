@@ -184,8 +184,7 @@ def untrained_clip(
 
 def write_clips(folder: Path, train: int = 64, test: int = 12) -> None:
     """So many drawn videos of each action, in a folder per class; and an untrained CLIP with its tokenizer."""
-    av, tokenizers = (common.import_optional(package, "this demo") for package in ("av", "tokenizers"))
-    random = np.random.default_rng(0)
+    av, random = common.import_optional("av", "this demo"), np.random.default_rng(0)
     for (part, count), action in itertools.product((("train", train), ("val", test)), ACTIONS):
         (folder / part / action).mkdir(parents=True)
         for number in range(count):
@@ -194,12 +193,14 @@ def write_clips(folder: Path, train: int = 64, test: int = 12) -> None:
                 for frame in draw_action(random, action):
                     container.mux(stream.encode(av.VideoFrame.from_image(frame)))
                 container.mux(stream.encode())
-    tokenizer = tokenizers.ByteLevelBPETokenizer(add_prefix_space=True)
-    texts = [f"a photo of a {action}. x" for action in ACTIONS]
-    tokenizer.train_from_iterator(texts, min_frequency=1, show_progress=False)
-    tokenizer.add_special_tokens(["<|startoftext|>", "<|endoftext|>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    torch.save(untrained_clip(tokenizer.get_vocab_size()), folder / "clip.pt")
+    # A token for each word of the class texts; other words are spelt out.
+    words = " ".join(["photo of", *ACTIONS]).split()
+    tokens = dict.fromkeys([*map(chr, range(33, 127)), *words, "<|startoftext|>", "<|endoftext|>"])
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": [], "ignore_merges": True, "unk_token": "?"}
+    tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}, "model": model}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    torch.save(untrained_clip(len(vocabulary)), folder / "clip.pt")
 
 
 # task: (what draws its data, its headline score, how to say that score)

@@ -113,7 +113,7 @@ VIDEO_SUFFIXES = {".mp4", ".avi", ".webm", ".mkv", ".mov", ".m4v", ".mpg", ".mpe
 HMDB_SPLIT = re.compile(r"(.+)_test_split(\d)\.txt", re.IGNORECASE)
 LIST_NAMES = {
     "train": r"trainlist0{split}\.txt|.+_test_split{split}\.txt|((kinetics|something).*[-_])?train\.(txt|csv|json)",
-    "val": r"testlist0{split}\.txt|.+_test_split{split}\.txt|((kinetics|something).*[-_])?val(id\w+)?\.(txt|csv|json)",
+    "val": r"testlist0{split}\.txt|.+_test_split{split}\.txt|((kinetics|something).*[-_])?val(id\w*)?\.(txt|csv|json)",
 }
 LABEL_NAMES = r"classInd\.txt|labels\.(txt|csv)|(something.*-)?labels\.json"
 TEST_FOLDERS = ("val", "valid", "validation", "test")
@@ -135,15 +135,18 @@ def read_labels(path: Path) -> dict[int, str]:
         ids_first = all(str(key).isdecimal() for key, _ in items)
         pairs = [(path, key, value) if ids_first else (path, value, key) for key, value in items]
     elif (rows := common.read_table(path, "id", "name")) is not None:
-        pairs = [(source, row["id"], row["name"]) for source, row in rows]
+        pairs = [(source, row["id"].removesuffix(".0"), row["name"]) for source, row in rows]
     else:
         lines = list(common.read_lines(path))
         numbered = [(source, re.fullmatch(r'(\d+)[\s,;]+"?(.+?)"?', line)) for source, line in lines]
-        if sum(bool(match) for _, match in numbered) > len(lines) / 2:
+        ids = [int(match[1]) for _, match in numbered if match]
+        if len(ids) > len(lines) / 2 and min(ids) <= 1:  # "100 metres" is a name
             pairs = [(source, match and match[1], match and match[2]) for source, match in numbered]
         else:
             require(path.suffix.lower() != ".csv", f"{path}: expected a header with the columns id and name")
             pairs = [(source, number, line) for number, (source, line) in enumerate(lines)]
+            has_title = lines and re.fullmatch(r"((class|label|name)(e?s)?[ _]?)+|#.*|.*:", lines[0][1], re.IGNORECASE)
+            require(not has_title, f"{path}: the first line looks like a title, which would shift every id; remove it")
     names: dict[int, str] = {}
     for source, number, name in pairs:
         require(str(number).isdecimal() and isinstance(name, str) and name, f"{source}: expected an id and a name")
@@ -159,7 +162,7 @@ def read_plain_list(path: Path) -> Iterator[Entry]:
     for source, line in common.read_lines(path):
         match = re.fullmatch(r"(.*[^\s,;])[\s,;]+(-?\d+)", line)
         video = PurePosixPath((match[1] if match else line).strip('"').replace("\\", "/"))
-        if match and not is_ucf:
+        if match and not (is_ucf and video.parent.name):
             yield Entry(source, str(video), int(match[2]))
         elif video.parent.name:
             yield Entry(source, str(video), video.parent.name)
@@ -180,7 +183,7 @@ def read_list(path: Path, part: str, split: int = 1) -> Iterator[Entry]:
         for source, video, flag in read_plain_list(path):
             require(flag in (0, 1, 2), f"{source}: expected a file and 0, 1 or 2")
             if flag == (1 if part == "train" else 2):
-                yield Entry(source, f"{match[1]}/{video}", match[1])
+                yield Entry(source, video, match[1])
     elif path.suffix.lower() == ".json":
         with common.blame(f"{path}: expected SSv2's list of id and template", TypeError, KeyError, AttributeError):
             for record in common.read_json(path):
@@ -188,7 +191,8 @@ def read_list(path: Path, part: str, split: int = 1) -> Iterator[Entry]:
                 yield Entry(f"{path}: id {record['id']}", f"{record['id']}.webm", name or None)
     elif (rows := common.read_table(path, "youtube_id", "time_start", "time_end")) is not None:
         for source, row in rows:
-            with common.blame(source, ValueError, OverflowError):
+            require(row["youtube_id"], f"{source}: has no youtube_id")
+            with common.blame(f"{source}: expected times in seconds", ValueError, OverflowError):
                 start, end = int(float(row["time_start"])), int(float(row["time_end"]))
             yield Entry(source, f"{row['youtube_id']}_{start:06d}_{end:06d}.mp4", row.get("label") or None)
     else:
@@ -1279,6 +1283,7 @@ def evaluate(run: common.Run[Config], model: VideoClip, sets: Mapping[str, tuple
         for name in ("top1", "top5", "class_mean"):
             values = [scores[prefix + name] for prefix in splits]
             scores |= {name: float(np.mean(values)), f"{name}_std": float(np.std(values))}
+        scores |= {name: sum(scores[prefix + name] for prefix in splits) for name in ("videos", "listed")}
         print0(f"top1: {scores['top1']:.2f} +- {scores['top1_std']:.2f} over {len(splits)} splits")
     if "novel_" in sets:
         base, novel = scores["top1"], scores["novel_top1"]
@@ -1449,8 +1454,7 @@ def score(run: common.Run[Config], classifier: Classifier) -> None:
     tests = {prefix: (test, classifier.texts(test.classes, cfg)) for prefix, test in sets.items()}
     run.describe()
     run.write_metrics(evaluate(run, classifier.model, tests))
-    scored = run.weights or f"the backbone {cfg.backbone}, as no --weights are given"
-    print0(f"scored {scored}; metrics.json, per_class.json and evaluation.png are in {run.output}")
+    print0(f"metrics.json, per_class.json and evaluation.png are in {run.output}")
 
 
 def build_model(run: common.Run[Config]) -> Classifier:
@@ -1462,6 +1466,7 @@ def build_model(run: common.Run[Config]) -> Classifier:
         checkpoint = checkpoint | {"model": checkpoint["ema"]}
     source = run.weights or cfg.backbone
     state = read_state(cfg, checkpoint, source, own_share=1 if run.training else cfg.weight_ensemble)
+    print0(f"weights: {source}" + ("" if run.weights else " (the backbone, as no --weights are given)"))
     tokenizer = load_tokenizer(cfg, checkpoint, source)
     model = load_model(cfg, state, source, prompt_ids(cfg, tokenizer) if run.training else ())
     require(tokenizer.size == model.sizes.vocabulary, f"tokenizer: its {tokenizer.size} tokens are not the model's")

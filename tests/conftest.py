@@ -12,6 +12,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def exact_floats():
+    """A run in this process turns denormals off, and Hypothesis then refuses to draw floats."""
+    torch.set_flush_denormal(False)
+
+
 @pytest.fixture(scope="session")
 def authors_state():
     """Made-up weights of the published size, under the authors' names."""

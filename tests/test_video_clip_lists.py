@@ -62,6 +62,7 @@ def test_labels_however_they_are_saved(tmp_path, name, text):
         ("a.csv", "id,name\n0,stop, then go\n", "a.csv:2: more cells than columns"),
         ("a.csv", "id,name\nrun,0\n", "a.csv:2: expected an id and a name"),
         ("a.csv", "class\nrun\nwalk\n", "expected a header"),
+        ("a.txt", "Class names\nrun\n", "looks like a title"),
         ("a.txt", "", "no class names"),
         ("a.json", "{", "not valid JSON"),
     ],
@@ -69,6 +70,13 @@ def test_labels_however_they_are_saved(tmp_path, name, text):
 def test_bad_labels_are_refused(tmp_path, name, text, message):
     with pytest.raises(common.UserError, match=message):
         video.read_labels(tree(tmp_path, {name: text}) / name)
+
+
+def test_names_may_begin_with_numbers(tmp_path):
+    assert video.read_labels(tree(tmp_path, {"a": "100 metres\n200 metres"}) / "a") == {
+        0: "100 metres",
+        1: "200 metres",
+    }
 
 
 @pytest.mark.parametrize(

@@ -210,7 +210,6 @@ def test_class_texts(clips):
         return video.class_tokens(classes, ["{} {0}"], config(f"method={method}"), tokenizer, 77)
 
     assert tokens("Fish &amp;  Chips") == tokens("fish & chips")
-    assert tokens("<|endoftext|>")[0].count(tokenizer.end) == 1
     assert tokens("PlayFIFAOnline_now", method="tc_clip") == tokens("play fifa online now", method="tc_clip")
     for classes, message in ((["a", "A"], "the same text"), (["z " * 80], "CLIP takes 77"), ([" "], "empty")):
         with pytest.raises(common.UserError, match=message):

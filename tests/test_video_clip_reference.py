@@ -59,6 +59,10 @@ def test_tokens(method, tokenizer):
     assert video.class_tokens(CLASSES, video.read_templates(cfg), cfg, tokenizer, 77) == expected_tokens(method)
 
 
+def test_special_tokens_in_a_name_stay_text(tokenizer):
+    assert not {tokenizer.start, tokenizer.end} & set(tokenizer.encode("<|startoftext|> é 漢 <|endoftext|>"))
+
+
 def gradient(model, authors_name):
     name = video.our_name(authors_name.removeprefix("module."))
     if part := re.search(r"\.([qkv])\.", name):  # ours are one matrix
