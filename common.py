@@ -987,13 +987,15 @@ def find_pretrained(source: str | Path, *names: str) -> Path:
     if path.is_file() or is_file_name or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)):
         require(path.is_file(), f"{path}: no such file")
         return path
-    hub, errors = (import_optional(f"huggingface_hub{part}", f"fetching {source}") for part in ("", ".errors"))
+    hub = import_optional("huggingface_hub", f"fetching {source}")
     # The cache comes first: nodes without internet would wait for a timeout.
     for cached, name in itertools.product((True, False), names):
-        with contextlib.suppress(OSError, ValueError, errors.EntryNotFoundError):
+        try:
             return Path(hub.hf_hub_download(str(source), name, local_files_only=cached))
-    hint = "without internet, download it elsewhere and give its path"
-    raise UserError(f"{source}: no such file or folder, and its {' or '.join(names)} cannot be fetched; {hint}")
+        except Exception as error:  # of the hub, its HTTP library or the disk
+            cause = getattr(error, "strerror", None) or type(error).__name__
+    problem = f"no such file or folder, and the hub gave no {' or '.join(names)} ({cause})"
+    raise UserError(f"{source}: {problem}; without internet, download it elsewhere and give its path")
 
 
 def read_pretrained(source: str | Path) -> dict[str, Any]:

@@ -5,15 +5,17 @@ github.com/muzairkhattak/ViFi-CLIP. Kim, Han, Kim and Han, "Leveraging Temporal 
 Recognition", ECCV 2024, with code at github.com/naver-ai/tc-clip.
 
   torchrun --nproc-per-node=8 train_video_clip.py --config configs/vifi_k400.yml --opts data=/datasets/k400
-  python train_video_clip.py --eval --weights runs/vifi_k400/last.pt --opts data=/datasets/ucf101 splits=[1,2,3]
+  python train_video_clip.py --eval --weights runs/vifi_k400/last.pt --opts data=/datasets/ucf101 'splits=[1,2,3]'
   python train_video_clip.py --predict clip.mp4 --classes juggling "riding a bike" --weights runs/vifi_k400/last.pt
 
 Shapes: B clips of T frames, each S x S pixels or N tokens; V views of a video; C classes and K templates, packed into
-R rows of L tokens; W is a tower's width, H its heads, and D the size of a feature.
+R rows of L tokens; W is a tower's width, H its heads, and D the size of a feature. A row has up to
+E texts.
 """
 
 import argparse
 import bisect
+import contextlib
 import itertools
 import math
 import os
@@ -285,6 +287,10 @@ class VideoSet:
     paths: list[Path]
     labels: list[int]  # positions in `classes`
     missing: list[str]  # a line on each video that is listed but absent
+
+    @property
+    def listed(self) -> int:
+        return len(self.paths) + len(self.missing)
 
 
 def name_key(name: str) -> str:
@@ -935,7 +941,7 @@ class ImageTower(nn.Module):
     def __init__(self, sizes: Sizes, cfg: Config) -> None:
         super().__init__()
         width, self.is_contextual = sizes.image_width, cfg.method == "tc_clip"
-        self.patches = nn.Conv2d(3, width, sizes.patch, sizes.patch, bias=False)
+        self.patches = nn.Parameter(torch.empty(width, 3, sizes.patch, sizes.patch))
         self.class_token = nn.Parameter(torch.empty(width))
         self.positions = nn.Parameter(torch.empty(1 + sizes.grid**2, width))
         depth = cfg.prompt_depth if cfg.method == "vifi_prompted" else 0
@@ -948,7 +954,10 @@ class ImageTower(nn.Module):
 
     def forward(self, clips: Tensor) -> tuple[Tensor, Tensor | None]:
         """(B, T, 3, S, S) -> the frames' features (B, T, D), and TC-CLIP's summary (B, context_tokens, D)."""
-        x = self.patches(clips.flatten(0, 1)).flatten(2).mT
+        # CLIP's convolution, as a product: cuDNN picks its kernel by timing, so its rounding varies from run to run.
+        side = self.patches.shape[-1]
+        squares = clips.flatten(0, 1).unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 1, 4, 5)
+        x = F.linear(squares.flatten(3).flatten(1, 2), self.patches.flatten(1))
         x, context = torch.cat([self.class_token.expand(len(x), 1, -1), x], 1) + self.positions, None
         class_tokens = torch.zeros(len(x), 1, dtype=torch.int64, device=x.device)
         for depth, block in enumerate(self.blocks):
@@ -1054,7 +1063,7 @@ RENAMES = [
     (r"^(visual|image_encoder|vision_model)\.", "image."),
     (r"^(text_encoder\.|text_model\.|(?=transformer|positional_embedding|token_embedding|ln_final))", "text."),
     (r"\.(transformer\.resblocks|encoder\.layers)\.", ".blocks."),
-    (r"\.(conv1|embeddings\.patch_embedding)\.", ".patches."),
+    (r"\.(conv1|embeddings\.patch_embedding)\.weight$", ".patches"),
     (r"\.(embeddings\.)?class_embedding$", ".class_token"),
     (r"\.(positional_embedding|embeddings\.position_embedding\.weight)$", ".positions"),
     (r"\.(embeddings\.)?token_embedding\.weight$", ".tokens"),
@@ -1117,7 +1126,7 @@ def read_sizes(state: Mapping[str, Tensor], source: object) -> Sizes:
         return len({name.split(".")[2] for name in state if name.startswith(f"{tower}.blocks.")})
 
     with common.blame(f"{source}: a tensor of CLIP is missing or misshapen", KeyError, ValueError):
-        (tokens, image_width), (_, _, patch, _) = state["image.positions"].shape, state["image.patches.weight"].shape
+        (tokens, image_width), (_, _, patch, _) = state["image.positions"].shape, state["image.patches"].shape
         (length, text_width), (_, feature) = state["text.positions"].shape, state["text.projection"].shape
         image = image_width, depth("image"), patch, math.isqrt(tokens - 1)
         sizes = Sizes(*image, text_width, depth("text"), length, len(state["text.tokens"]), feature)
@@ -1221,7 +1230,7 @@ class Classifier:
 def scoring_precision(run: common.Run[Config]) -> torch.dtype:
     if run.cfg.precision != "auto":
         return run.dtype
-    if run.cfg.method == "tc_clip":  # rounding changes its choice of tokens, and so one prediction in twenty
+    if run.cfg.method == "tc_clip":  # rounding changes its choice of tokens, and with it some predictions
         return torch.float32
     return torch.float16 if run.device.type == "cuda" else run.dtype  # the papers' type, 8 times finer than bf16
 
@@ -1269,7 +1278,7 @@ def evaluate(run: common.Run[Config], model: VideoClip, sets: Mapping[str, tuple
     for prefix, (videos, texts) in sets.items():
         broken: dict[int, str] = {}
         read, probabilities, _ = classify_videos(run, model, videos.paths, texts, broken)
-        labels, listed = np.array(videos.labels)[read], len(videos.paths) + len(videos.missing)
+        labels, listed = np.array(videos.labels)[read], videos.listed
         own, per_class = accuracies(probabilities, labels)
         scores |= {prefix + name: value for name, value in (own | {"videos": len(read), "listed": listed}).items()}
         by_class[f"{prefix}top1"] = {videos.classes[label]: value for label, value in per_class.items()}
@@ -1302,9 +1311,10 @@ def draw_strip(path: Path, classes: Sequence[str], probabilities: np.ndarray, la
     """Six frames of a video beside its five likeliest classes. The true one, if known, is green."""
     tile, panel = 144, 340
     strip = Image.new("RGB", (6 * tile + panel, tile + 20))
-    for number, frame in enumerate(read_frames(path, lambda count: view_frames(count, 6, 1)[0], 2 * tile)):
-        picture = ImageOps.pad(Image.fromarray(frame.permute(1, 2, 0).numpy()), (tile - 2, tile - 2))
-        strip.paste(picture, (number * tile, 20))
+    with contextlib.suppress(common.UserError):  # damage to frames that were not scored must not end a run
+        for number, frame in enumerate(read_frames(path, lambda count: view_frames(count, 6, 1)[0], 2 * tile)):
+            picture = ImageOps.pad(Image.fromarray(frame.permute(1, 2, 0).numpy()), (tile - 2, tile - 2))
+            strip.paste(picture, (number * tile, 20))
     draw = ImageDraw.Draw(strip)
     draw.text((3, 2), path.name + ("" if label is None else f"  ({classes[label]})"), fill="white", font_size=13)
     for row, index in enumerate(np.argsort(-probabilities, kind="stable")[:5]):
@@ -1334,15 +1344,15 @@ def predict(run: common.Run[Config], classifier: Classifier, args: argparse.Name
     for path in files:
         require(path.exists(), f"{path}: no such file")
     _, probabilities, features = classify_videos(run, classifier.model, files, classifier.texts(classes, cfg), None)
+    if not common.is_main_process():
+        return
     results = []
-    for number, (path, shares) in enumerate(zip(files, probabilities, strict=True) if common.is_main_process() else ()):
+    for number, (path, shares) in enumerate(zip(files, probabilities, strict=True)):
         strip = run.output / f"frames_{number}_{path.stem[:100]}.png"
         draw_strip(path, classes, shares).save(strip, compress_level=1)
         print0(f"{path}: {', '.join(f'{classes[i]} {shares[i]:.1%}' for i in np.argsort(-shares)[:3])} -> {strip}")
         named = dict(zip(classes, shares.tolist(), strict=True))
         results.append({"file": str(path), "probabilities": named, "strip": str(strip)})
-    if not results:
-        return
     common.write_text(run.output / "predictions.json", common.to_json(results, indent=1))
     if args.features:
         with common.atomic_write(run.output / "features.npy") as file:
@@ -1409,13 +1419,11 @@ def read_training_sets(run: common.Run[Config]) -> tuple[VideoSet, int, dict[str
         require(both_named, f"{len(seen)} test videos are training videos too; give both train_list and val_list")
         print0(f"{len(seen)} test videos are training videos too, such as {min(seen)}")
     name_unread(run.output / "unread_train.txt", videos.missing)
-    listed, missing = len(videos.paths) + len(videos.missing), len(videos.missing)
-    require(
-        missing <= cfg.max_unreadable * listed, f"max_unreadable is passed: {missing} of {listed} videos are missing"
-    )
+    problem = f"max_unreadable is passed: {len(videos.missing)} of {videos.listed} videos are missing"
+    require(len(videos.missing) <= cfg.max_unreadable * videos.listed, problem)
     if cfg.shots:
         videos = pick_shots(videos, cfg.shots, cfg.seed)
-    return videos, int(cfg.max_unreadable * (len(videos.paths) + len(videos.missing))) - len(videos.missing), test_sets
+    return videos, int(cfg.max_unreadable * videos.listed) - len(videos.missing), test_sets
 
 
 def train(run: common.Run[Config], classifier: Classifier) -> None:

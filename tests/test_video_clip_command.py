@@ -10,13 +10,14 @@ import pytest
 import torch
 from PIL import Image
 from support import ROOT, SHARED, TORCHRUN, assert_same_run, checkpoint, launch, log, metrics
-from video_support import HUB_MODEL, call, hub_file, tiny_arguments
+from video_support import HUB_MODEL, REFERENCE, call, hub_file, tiny_arguments
 
 import common
 import demo
 
 SCRIPT = ROOT / "train_video_clip.py"
 ACTIONS = SHARED / "data/actions"
+RECIPES = sorted([*ROOT.glob("configs/vifi_*.yml"), *ROOT.glob("configs/tc_clip_*.yml")])
 needs_real_clips = pytest.mark.skipif(not ACTIONS.is_dir(), reason="needs the real clips")
 
 
@@ -67,6 +68,18 @@ def test_a_checkpoint_alone_predicts(trained, clips, tmp_path):
     assert not np.allclose(features[0], features[1], atol=1e-4)
     call(*given, "--classes", "ñ {} <b>", "rain", "--opts", "test_crops=3")
     assert list(predictions(tmp_path)[0]["probabilities"]) == ["ñ {} <b>", "rain"]
+
+
+def test_a_checkpoint_of_format_1_still_predicts_and_resumes(tmp_path):
+    """Never write this file again: a new format needs a migration, and a file of its own."""
+    saved, opts = REFERENCE / "format_1.pt", ("--opts", f"data={tmp_path}", "precision=fp32")
+    call("--predict", REFERENCE / "wide.mp4", "--weights", saved, "--output", tmp_path, *opts)
+    assert predictions(tmp_path)[0]["probabilities"] == pytest.approx({"ball": 0.45834, "rain": 0.54166}, abs=1e-3)
+    (tmp_path / "labels.txt").write_text("ball\nrain")
+    for part in ("train", "val"):
+        (tmp_path / f"{part}.txt").write_text(f"{REFERENCE}/wide.mp4 0\n{REFERENCE}/tall.mp4 1")
+    call("--resume", saved, "--output", tmp_path / "run", *opts, "epochs=3")
+    assert [row["step"] for row in log(tmp_path / "run") if "loss" in row] == [3]
 
 
 @pytest.mark.parametrize("method", ["vifi", "vifi_image", "tc_clip"])
@@ -121,6 +134,19 @@ def test_base_to_novel_with_shots(clips, tmp_path):
     assert (checkpoint(tmp_path)["samples"], scores["videos"], scores["novel_videos"]) == (8, 8, 4)
     assert scores["hm"] == pytest.approx(2 / (1 / scores["top1"] + 1 / scores["novel_top1"]))
     assert scores["top5"] == 100
+
+
+@pytest.mark.parametrize("config", RECIPES, ids=lambda path: path.stem)
+def test_every_config_trains_and_scores(clips, tmp_path, monkeypatch, config):
+    monkeypatch.chdir(tmp_path)
+    for name, classes in (("base", demo.ACTIONS[:3]), ("novel", demo.ACTIONS[3:])):
+        (tmp_path / f"{name}_labels.csv").write_text("".join(f"{n},{action}\n" for n, action in enumerate(classes)))
+    given = "--config", config, "--opts", f"data={clips}", f"backbone={clips / 'clip.pt'}", "prompt_depth=2", "frames=2"
+    call(*given, "max_steps=1")
+    call(*given, "--eval")
+    scores = metrics(tmp_path / "runs" / config.stem / "eval_last")
+    assert scores["videos"] + scores.get("novel_videos", 0) == 12
+    assert ("hm" in scores) == ("novel" in config.stem)
 
 
 def test_three_splits_give_a_mean_and_a_deviation(clips, tmp_path):
