@@ -954,6 +954,13 @@ def find_weights(checkpoint: Mapping[str, Any], key: str) -> dict[str, Tensor]:
     return {prefix.sub("", str(name)): value for name, value in state.items() if isinstance(value, Tensor)}
 
 
+def rename(name: str, renames: Iterable[tuple[str, Any]]) -> str:
+    """A tensor's name after each (pattern, replacement) in turn."""
+    for pattern, replacement in renames:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) -> None:
     """Load every tensor or none, and say what does not fit."""
     own = model.state_dict()

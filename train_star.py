@@ -585,12 +585,6 @@ RENAMES = [
 ]
 
 
-def our_name(name: str) -> str:
-    for pattern, replacement in RENAMES:
-        name = re.sub(pattern, replacement, name)  # type: ignore[call-overload]
-    return name
-
-
 def is_authors(state: dict[str, Tensor]) -> bool:
     return "pre.0.conv.weight" in state
 
@@ -604,7 +598,7 @@ def load_model(cfg: Config, state: dict[str, Tensor], source: object) -> Stacked
             same = torch.equal(state["e2h_transform.weight"].float(), edge_membership(cfg))
             require(same, f"{source}: these weights were trained with other points or edges than the config's")
         unused = re.compile(r"e2h_transform\.|(?!pre\.[14]\.).*\.skip_layer\.")
-        state = {our_name(name): tensor for name, tensor in state.items() if not unused.match(name)}
+        state = {common.rename(name, RENAMES): tensor for name, tensor in state.items() if not unused.match(name)}
     common.load_weights(model, state, source)
     return model
 

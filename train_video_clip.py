@@ -9,8 +9,7 @@ Recognition", ECCV 2024, with code at github.com/naver-ai/tc-clip.
   python train_video_clip.py --predict clip.mp4 --classes juggling "riding a bike" --weights runs/vifi_k400/last.pt
 
 Shapes: B clips of T frames, each S x S pixels or N tokens; V views of a video; C classes and K templates, packed into
-R rows of L tokens; W is a tower's width, H its heads, and D the size of a feature. A row has up to
-E texts.
+R rows of L tokens and up to E texts; W is a tower's width, H its heads, and D the size of a feature.
 """
 
 import argparse
@@ -1091,12 +1090,6 @@ X_CLIP_PARTS = r"mit\.|prompts_|.*\.message_"
 ADDED_TO_CLIP = r".*(prompt|context_bias)"
 
 
-def our_name(name: str) -> str:
-    for pattern, replacement in RENAMES:
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
 def our_state(checkpoint: Mapping[str, Any], source: object) -> dict[str, Tensor]:
     """Any known kind of checkpoint's tensors, under our names."""
     given = common.find_weights(checkpoint, "state_dict" if "state_dict" in checkpoint else "model")
@@ -1109,7 +1102,7 @@ def our_state(checkpoint: Mapping[str, Any], source: object) -> dict[str, Tensor
     if extras := [name for name in given if re.match(X_CLIP_PARTS, name)]:
         print0(f"{source}: using X-CLIP's two towers, without its {len(extras)} other tensors")
     state = {
-        our_name(name): tensor.T if name.endswith("_projection.weight") else tensor
+        common.rename(name, RENAMES): tensor.T if name.endswith("_projection.weight") else tensor
         for name, tensor in given.items()
         if not re.fullmatch(NOT_WEIGHTS, name) and name not in extras
     }

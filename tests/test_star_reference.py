@@ -63,10 +63,14 @@ def test_training_pass(authors_state):
     check(total, "train_total", rtol=1e-4)
     total.backward()
     norms = {name: parameter.grad.norm() for name, parameter in model.named_parameters()}
-    check([norms[star.our_name(name)] for name in EXPECTED["train_grad_names"]], "train_grad_norms", rtol=0.03)
+    check(
+        [norms[common.rename(name, star.RENAMES)] for name in EXPECTED["train_grad_names"]],
+        "train_grad_norms",
+        rtol=0.03,
+    )
     check(torch.stack(list(norms.values())).norm(), "train_grad_norm_all", rtol=0.03)
     ema.update()
-    variance = star.our_name("pre.0.bn.running_var")
+    variance = common.rename("pre.0.bn.running_var", star.RENAMES)
     check(model.state_dict()[variance], "train_bn_running_var", 1e-4)
     check(ema.module.state_dict()[variance], "ema_bn_running_var", 1e-4)
 

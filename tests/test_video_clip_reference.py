@@ -64,7 +64,7 @@ def test_special_tokens_in_a_name_stay_text(tokenizer):
 
 
 def gradient(model, authors_name):
-    name = video.our_name(authors_name.removeprefix("module."))
+    name = common.rename(authors_name.removeprefix("module."), video.RENAMES)
     if part := re.search(r"\.([qkv])\.", name):  # ours are one matrix
         return model.get_parameter(name.replace(part[0], ".qkv.")).grad.chunk(3)["qkv".index(part[1])]
     return model.get_parameter(name).grad
@@ -124,7 +124,7 @@ def test_weight_ensemble(files):
     names = [name for name in EXPECTED if name.startswith("tc_blend/")]
     assert len(names) == 7
     for name in names:
-        ours = video.our_name(name.removeprefix("tc_blend/module."))
+        ours = common.rename(name.removeprefix("tc_blend/module."), video.RENAMES)
         tensor = state[ours.replace(".k.", ".qkv.")].chunk(3)[1] if ".k." in ours else state[ours]
         close(tensor.flatten()[:8], name, 1e-6)
 
