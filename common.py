@@ -1156,7 +1156,10 @@ class Run(typing.Generic[ConfigT]):
     def test_batches(
         self, dataset: Any, unreadable: dict[int, str] | None = None
     ) -> Iterator[tuple[list[int], list[Tensor]]]:
-        """(indices, batch on the device). In order, the ranks' batches cover once each sample not `unreadable`."""
+        """(indices, batch on the device). The ranks' batches, in order, cover the dataset exactly once.
+
+        Given `unreadable`, samples that cannot be read are left out. At the end it holds the reasons of all ranks.
+        """
         indices = np.array_split(np.arange(len(dataset)), get_world_size())[get_rank()].tolist()
         size = self.cfg.micro_batch_size
         keys = [(0, indices[start : start + size]) for start in range(0, len(indices), size)]
@@ -1164,6 +1167,8 @@ class Run(typing.Generic[ConfigT]):
         for (_, chosen), batch in zip(progress_bar(keys, desc="scoring"), batches, strict=True):
             if batch is not None:
                 yield [index for index in chosen if index not in (unreadable or ())], to_device(batch, self.device)
+        if unreadable is not None:
+            unreadable.update(itertools.chain(*gather_objects(list(unreadable.items()))))
 
     def write_metrics(self, scores: Mapping[str, float]) -> None:
         if is_main_process():

@@ -647,6 +647,11 @@ def constant(values: Sequence[float], like: Tensor) -> Tensor:
     return torch.stack([like.new_full((), value, dtype=torch.float32) for value in values])
 
 
+def one_hot(indices: Tensor, size: int) -> Tensor:
+    """In float. F.one_hot checks its indices, which on some devices means reading them."""
+    return (indices[..., None] == torch.arange(size, device=indices.device)).float()
+
+
 def turn_hue(frames: Tensor, turns: Tensor) -> Tensor:
     """(F, 3, pixels), each by its fraction of HSV's circle."""
     (red, green, blue), low, high = frames.unbind(1), frames.amin(1), frames.amax(1)
@@ -679,9 +684,8 @@ def mix(clips: Tensor, targets: Tensor, draws: Tensor, group: int) -> tuple[Tens
     x = torch.arange(clips.shape[-1], device=clips.device)
     pasted = (top <= x[:, None]) & (x[:, None] < bottom) & (left <= x) & (x < right)
     kept = own_share * ~pasted  # (B, S, S)
-    return clips[partners].lerp_(clips, kept[:, None, None]), targets[partners].lerp(
-        targets, kept.mean((1, 2))[:, None]
-    )
+    mixed = clips[partners].lerp_(clips, kept[:, None, None])
+    return mixed, targets[partners].lerp(targets, kept.mean((1, 2))[:, None])
 
 
 def normalise(clips: Tensor) -> Tensor:
@@ -691,11 +695,10 @@ def normalise(clips: Tensor) -> Tensor:
 def augment(batch: Sequence[Tensor], classes: int, cfg: Config) -> tuple[Tensor, Tensor]:
     """A batch of TrainingClips -> the model's input, and targets (B, C) before smoothing."""
     clips, labels, blends, hues, draws = batch
-    targets = (labels[:, None] == torch.arange(classes, device=labels.device)).float()
     at_once = 2**18 // clips.shape[-1] ** 2 + 1 if clips.is_cpu else hues.numel()  # a CPU works within its cache
     parts = (tensor.flatten(0, 1).split(at_once) for tensor in (clips.flatten(3), blends, hues))
     clips = torch.cat(list(map(change_colours, *parts))).view(clips.shape)
-    clips, targets = mix(clips, targets, draws, cfg.mix_group)
+    clips, targets = mix(clips, one_hot(labels, classes), draws, cfg.mix_group)
     return normalise(clips), targets
 
 
@@ -787,10 +790,8 @@ def pack_texts(texts: Sequence[tuple[int, ...]], classes: int, device: torch.dev
             visible[row, slot] |= visible[row, slot_of.get(beginning[:-1], slot)]
     padded_ends = [row + [0] * (most_ends - len(row)) for row in ends]
     order = np.reshape([row * most_ends + end for row, end in places], (-1, classes))
-    *parts, order_on_device = (
-        torch.as_tensor(a, device=device) for a in (tokens, positions, visible, padded_ends, order)
-    )
-    return Texts(TextRows(*parts), order_on_device)
+    packed = TextRows(*(torch.as_tensor(part, device=device) for part in (tokens, positions, visible, padded_ends)))
+    return Texts(packed, torch.as_tensor(order, device=device))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -825,10 +826,11 @@ class Block(nn.Module):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         mixed = F.scaled_dot_product_attention(q, k, v, mask, scale=HEAD_SIZE**-0.5)
-        return self.out(mixed[..., :HEAD_SIZE].transpose(1, 2).flatten(2))
+        return self.out(mixed[..., :HEAD_SIZE].transpose(1, 2).flatten(2))  # less the channels of add_context
 
     def add_mlp(self, x: Tensor) -> Tensor:
         # CLIP's z sigmoid(1.702 z) is silu(1.702 z) / 1.702. With the factors moved onto vectors, it is one kernel.
+        # The three layers are read, not called: to hook or wrap them (LoRA, say), call them here.
         gain, norm = 1.702, self.norm2
         normed = F.layer_norm(x, norm.normalized_shape, gain * norm.weight, gain * norm.bias)
         hidden = F.silu(F.linear(normed, self.up.weight, gain * self.up.bias), inplace=not torch.is_grad_enabled())
@@ -857,10 +859,6 @@ def summarise(seeds: Tensor, cfg: Config) -> Tensor:
     Weighted means of means are plain means of seeds, and cosines ignore scale. So the rounds only add up and note
     where each seed goes, and the gradient passes through a single product.
     """
-
-    def one_hot(indices: Tensor, size: int) -> Tensor:  # products, since a GPU's scatter_add varies from run to run
-        return (indices[:, None] == torch.arange(size, device=seeds.device)[:, None]).float()
-
     sums = seeds.detach()
     owners = torch.arange(sums.shape[1], device=seeds.device).expand(len(seeds), -1)
     for removed in merge_rounds(sums.shape[1], cfg):
@@ -868,11 +866,13 @@ def summarise(seeds: Tensor, cfg: Config) -> Tensor:
         similarity, partners = (unit[:, ::2] @ unit[:, 1::2].mT).max(2)
         order = similarity.argsort(dim=1, descending=True, stable=True)
         folded, kept = even.take_along_dim(order[..., None], 1).tensor_split([removed], 1)
-        sums = torch.cat([kept, odd.baddbmm(one_hot(partners.gather(1, order[:, :removed]), odd.shape[1]), folded)], 1)
+        # A product, since a GPU's scatter_add varies from run to run.
+        into = one_hot(partners.gather(1, order[:, :removed]), odd.shape[1]).mT
+        sums = torch.cat([kept, odd.baddbmm(into, folded)], 1)
         ranks, halves = order.argsort(1), owners // 2
         even_places = torch.where(ranks < removed, kept.shape[1] + partners, ranks - removed)
         owners = torch.where(owners % 2 == 0, even_places.gather(1, halves), kept.shape[1] + halves)
-    members = one_hot(owners, sums.shape[1])
+    members = one_hot(owners, sums.shape[1]).mT
     return members @ seeds / members.sum(2, keepdim=True)
 
 
@@ -886,16 +886,17 @@ class ContextBlock(Block):
             self.context_bias = nn.Parameter(torch.empty(width // HEAD_SIZE, 1, 2))
 
     def add_context(self, q: Tensor, k: Tensor, v: Tensor, context: Tensor) -> list[Tensor]:
-        frames, own, (_, *context_kv) = len(q) // len(context), k.shape[2], self.project(self.norm1(context))
-        k, v = (
-            torch.cat([mine.unflatten(0, (-1, frames)), shared[:, None].expand(-1, frames, -1, -1, -1)], 3).flatten(
-                0, 1
-            )
-            for mine, shared in zip((k, v), context_kv, strict=True)
-        )
+        """Each frame's keys and values, followed by those of its clip's summary."""
+
+        def extend(of_frames: Tensor, of_clips: Tensor) -> Tensor:
+            by_clip = of_frames.unflatten(0, (len(of_clips), -1))  # (B, T, H, N, 64)
+            return torch.cat([by_clip, of_clips[:, None].expand(*by_clip.shape[:2], -1, -1, -1)], 3).flatten(0, 1)
+
+        _, context_k, context_v = self.project(self.norm1(context))
+        k, v = extend(k, context_k), extend(v, context_v)
         # A mask that needs a gradient rules out the fast attention kernels. Eight more channels carry the bias instead:
         # ones in the queries and itself in the keys, which the scale of 1/8 turns into just the bias.
-        is_own = torch.arange(k.shape[2], device=k.device)[:, None] < own
+        is_own = torch.arange(k.shape[2], device=k.device)[:, None] < q.shape[2]
         bias = torch.where(is_own, self.context_bias[..., :1], self.context_bias[..., 1:]).to(k.dtype)  # (H, keys, 1)
         return [F.pad(q, (0, 8), value=1), torch.cat([k, bias.expand(len(k), -1, -1, 8)], 3), F.pad(v, (0, 8))]
 
@@ -1087,7 +1088,7 @@ NOT_WEIGHTS = (
     r"input_resolution|context_length|vocab_size|.*(position_ids|attn_mask)|prompt_learner\.(token|complete)_.*"
 )
 X_CLIP_PARTS = r"mit\.|prompts_|.*\.message_"
-ADDED_TO_CLIP = r".*(prompt|context_bias)"
+ADDED_TO_CLIP = r".*(prompt|context_bias)"  # tensors that no backbone has; see initial_additions
 
 
 def our_state(checkpoint: Mapping[str, Any], source: object) -> dict[str, Tensor]:
@@ -1254,11 +1255,8 @@ def classify_videos(
         for indices, (views,) in run.test_batches(TestViews(paths, run.cfg, model.input_size), unreadable):
             results.append((indices, *classify(model, views, texts, encoded, run.cfg.micro_batch_size)))
     own = [row for indices, *parts in results for row in zip(indices, *(p.cpu().numpy() for p in parts), strict=True)]
-    rows, failures = [], {} if unreadable is None else unreadable
-    for their_rows, their_failures in common.gather_objects((own, dict(failures))):
-        rows += their_rows
-        failures |= their_failures
-    require(rows, f"none of the {len(paths)} videos can be read: {failures.get(0)}")
+    rows = list(itertools.chain(*common.gather_objects(own)))
+    require(rows, f"none of the {len(paths)} videos can be read: {unreadable and unreadable.get(0)}")
     read, probabilities, features = zip(*rows, strict=True)
     require(np.isfinite(probabilities).all(), "the model's output is not finite; try precision=fp32")
     return list(read), np.stack(probabilities), np.stack(features)

@@ -254,6 +254,16 @@ def real_arguments(name, output, *opts):
     return "--config", ROOT / f"configs/{name}.yml", "--output", output, "--opts", *opts
 
 
+def test_weights_may_be_a_hub_id(tmp_path):
+    hub_file("model.safetensors")
+    given = "--config", ROOT / "configs/vifi_small.yml", "--predict", REFERENCE / "wide.mp4", "--classes", "a", "b"
+    call(*given, "--output", tmp_path / "weights", "--weights", HUB_MODEL, "--opts", "backbone=unused.pt")
+    call(*given, "--output", tmp_path / "backbone", "--opts", f"backbone={HUB_MODEL}")
+    assert (
+        predictions(tmp_path / "weights")[0]["probabilities"] == predictions(tmp_path / "backbone")[0]["probabilities"]
+    )
+
+
 @needs_real_clips
 def test_real_weights_name_real_clips(tmp_path):
     files = f"val_list={ACTIONS / 'novel_val.txt'}", f"labels={ACTIONS / 'novel_labels.csv'}"
