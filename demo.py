@@ -185,11 +185,12 @@ def untrained_clip(
 def write_clips(folder: Path, train: int = 64, test: int = 12) -> None:
     """So many drawn videos of each action, in a folder per class; and an untrained CLIP with its tokenizer."""
     av, random = common.import_optional("av", "this demo"), np.random.default_rng(0)
+    encoding = {"preset": "veryfast", "qp": "20", "threads": "1"}  # with its defaults, x264's output varies by run
     for (part, count), action in itertools.product((("train", train), ("val", test)), ACTIONS):
         (folder / part / action).mkdir(parents=True)
         for number in range(count):
             with av.open(str(folder.absolute() / part / action / f"{number}.mp4"), "w") as container:
-                stream = container.add_stream("libx264", rate=12, width=80, height=64, options={"preset": "veryfast"})
+                stream = container.add_stream("libx264", rate=12, width=80, height=64, options=encoding)
                 for frame in draw_action(random, action):
                     container.mux(stream.encode(av.VideoFrame.from_image(frame)))
                 container.mux(stream.encode())
