@@ -57,6 +57,7 @@ T = TypeVar("T")
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 CHECKPOINT_FORMAT = 1
+OPENAI_CLIP = "openai/clip-vit-base-patch16"
 SECONDS_BETWEEN_SAVES = 600
 MAX_SKIPPED_IN_A_ROW = 30  # fp16 needs up to 16 to find its loss scale
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
@@ -120,16 +121,21 @@ def read_lines(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def read_table(path: Path, *columns: str) -> list[tuple[str, dict[str, str]]] | None:
-    """(file:line, row) below the header that has these columns, in snake case; None if the file has no such header."""
+    """(file:line, row) below the header that has these columns, in snake case; None if the file has no such header.
+
+    A column `a|b` may have either name, and the rows call it `a`.
+    """
     lines = read_text(path).splitlines(keepends=True)
     with blame(path, csv.Error):
         for start, delimiter in itertools.product(range(min(len(lines), 10)), ",;\t|"):
             reader = csv.reader(itertools.islice(lines, start, None), delimiter=delimiter, skipinitialspace=True)
             header = ["_".join(cell.lower().split()) for cell in next(csv.reader([lines[start]], delimiter=delimiter))]
-            if set(columns) <= set(header):
+            found = [next((name for name in column.split("|") if name in header), None) for column in columns]
+            if all(found):
                 break
         else:
             return None
+        header = [columns[found.index(name)].partition("|")[0] if name in found else name for name in header]
         rows = []
         for cells in itertools.islice(reader, 1, None):
             source, cells = f"{path}:{start + reader.line_num}", [cell.strip() for cell in cells]
@@ -137,6 +143,37 @@ def read_table(path: Path, *columns: str) -> list[tuple[str, dict[str, str]]] | 
             if any(cells):
                 rows.append((source, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))))
     return rows
+
+
+def read_labels(path: Path) -> dict[int, str]:
+    """Names by id, from a table of `id,name`, lines of `ID NAME` or of names alone, or JSON either way round."""
+    pairs: list[tuple[object, Any, Any]]
+    if path.suffix.lower() == ".json":
+        loaded = read_json(path)
+        require(isinstance(loaded, dict | list), f"{path}: expected names by id, ids by name, or a list of names")
+        items = list(loaded.items() if isinstance(loaded, dict) else enumerate(loaded))
+        ids_first = all(str(key).isdecimal() for key, _ in items)
+        pairs = [(path, key, value) if ids_first else (path, value, key) for key, value in items]
+    elif (rows := read_table(path, "id", "name")) is not None:
+        pairs = [(source, row["id"].removesuffix(".0"), row["name"]) for source, row in rows]
+    else:
+        lines = [(source, line) for source, line in read_lines(path) if not line.startswith("# ")]
+        numbered = [(source, re.fullmatch(r'(\d+)[\s,;]+"?(.+?)"?', line)) for source, line in lines]
+        ids = [int(match[1]) for _, match in numbered if match]
+        if len(ids) > len(lines) / 2 and min(ids) <= 1:  # "100 metres" is a name
+            pairs = [(source, match and match[1], match and match[2]) for source, match in numbered]
+        else:
+            require(path.suffix.lower() != ".csv", f"{path}: expected a header with the columns id and name")
+            pairs = [(source, number, line) for number, (source, line) in enumerate(lines)]
+            has_title = lines and re.fullmatch(r"((class|label|name)(e?s)?[ _]?)+|#.*|.*:", lines[0][1], re.IGNORECASE)
+            require(not has_title, f"{path}: the first line looks like a title, which would shift every id; remove it")
+    names: dict[int, str] = {}
+    for source, number, name in pairs:
+        require(str(number).isdecimal() and isinstance(name, str) and name, f"{source}: expected an id and a name")
+        require(int(number) not in names, f"{source}: id {number} is given twice")
+        names[int(number)] = name
+    require(names, f"{path}: holds no class names")
+    return dict(sorted(names.items()))
 
 
 def number_rows(path: Path) -> Iterator[tuple[str, str]]:
@@ -150,9 +187,21 @@ def number_rows(path: Path) -> Iterator[tuple[str, str]]:
             print0(f"{source}: taken for a title and skipped")
 
 
-def read_image(path: Path) -> Image.Image:
-    """The upright RGB picture in a file."""
-    with blame(path, OSError, SyntaxError, ValueError, Image.DecompressionBombError), Image.open(path) as image:
+@contextlib.contextmanager
+def open_image(path: Path | str, content: bytes | None = None) -> Iterator[Image.Image]:
+    """The picture as it is stored: in a file, or in `content`, which `path` then only names."""
+    with blame(path, OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        try:
+            image = Image.open(path if content is None else io.BytesIO(content))
+        except Image.UnidentifiedImageError:  # its message would hold an address in memory
+            raise ValueError("cannot identify image file") from None
+        with image:
+            yield image
+
+
+def read_image(path: Path | str, content: bytes | None = None) -> Image.Image:
+    """The upright RGB picture."""
+    with open_image(path, content) as image:
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip at 255
             return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
@@ -652,21 +701,32 @@ def seed_host(*key: object) -> None:
     torch.default_generator.manual_seed(random.getrandbits(63))
 
 
+def seed_device(device: torch.device, *key: object) -> None:
+    """The same, and the generator of the device."""
+    seed_host(*key)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(random.getrandbits(63))
+
+
 class Order:
     """Which samples each step takes. The seed and the step decide; ranks and micro-batches only divide them up.
 
     As in the papers, an epoch leaves out the samples, different each time, that do not fill a last batch. Where each
     `group` of neighbours in a batch is mixed, a micro-batch loads whole groups, and `rows` says which part is its own.
+    A `stretch` of neighbours in the dataset is shuffled as one, so that it is read in sequence.
     """
 
-    def __init__(self, samples: int, cfg: RunConfig, rank: int = 0, world_size: int = 1, group: int = 1) -> None:
-        self.samples, self.seed = samples, cfg.seed
+    def __init__(
+        self, samples: int, cfg: RunConfig, rank: int = 0, world_size: int = 1, group: int = 1, stretch: int = 1
+    ) -> None:
+        self.samples, self.seed, self.stretch = samples, cfg.seed, stretch
         self.batch_size = min(cfg.batch_size, samples)
         self.steps_per_epoch = samples // self.batch_size
         self.micro_batches = math.ceil(self.batch_size / (world_size * cfg.micro_batch_size))
         # Every rank runs as many micro-batches, since BatchNorm and DDP wait for each other in each.
         self.parts = np.array_split(np.arange(self.batch_size), self.micro_batches * world_size)
         self.positions = self.parts[rank::world_size]  # in the batch, of each of this rank's micro-batches
+        self.counts = [sum(map(len, self.parts[other::world_size])) for other in range(world_size)]  # of each rank
         self._loaded: list[slice] = []
         self.rows: list[slice] = []
         for positions in self.positions:
@@ -680,15 +740,21 @@ class Order:
         for step in range(start, stop):
             epoch, position = divmod(step, self.steps_per_epoch)
             if position == 0 or step == start:
-                shuffled = np.random.RandomState([self.seed % 2**32, epoch]).permutation(self.samples)
-            batch = shuffled[position * self.batch_size :]
+                draws = np.random.RandomState([self.seed % 2**32, epoch])
+                stretches = np.append(draws.permutation(self.samples // self.stretch), self.samples // self.stretch)
+                shift = draws.randint(self.samples) if self.stretch > 1 else 0  # each epoch cuts at other places
+            numbers, within = np.divmod(position * self.batch_size + np.arange(self.batch_size), self.stretch)
+            batch = (stretches[numbers] * self.stretch + within + shift) % self.samples
             for span in self._loaded:
                 yield epoch, batch[span].tolist()
 
 
 @dataclasses.dataclass
 class _SeededBatches(Dataset):
-    """Loads a batch so that each sample's random numbers depend on (seed, epoch, index) alone."""
+    """Loads a batch so that each sample's random numbers depend on (seed, epoch, index) alone.
+
+    Samples are tuples that stack, unless the dataset has a method `collate` that makes tensors of a list of them.
+    """
 
     dataset: Any
     seed: int
@@ -707,7 +773,8 @@ class _SeededBatches(Dataset):
                     failures[index] = str(error)
                     index = random.randrange(len(self.dataset))
         whole = len(samples) == len(indices) or not self.stand_ins
-        return default_collate(samples) if samples and whole else None, failures
+        collate = getattr(self.dataset, "collate", default_collate)
+        return collate(samples) if samples and whole else None, failures
 
 
 def _start_worker(_: int) -> None:
@@ -791,11 +858,18 @@ def running_statistics(model: nn.Module) -> list[Tensor]:
     return [buffer for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
 
 
+def _distribute(module: nn.Module) -> nn.Module:
+    is_needed = get_world_size() > 1 and any(parameter.requires_grad for parameter in module.parameters())
+    return DistributedDataParallel(module, gradient_as_bucket_view=True) if is_needed else module
+
+
 class Updater:
     """One optimizer step from any number of micro-batches and ranks, with loss scaling and clipping.
 
     A step whose gradient is not finite changes neither weights nor BatchNorm statistics. With a fused optimizer
     that is decided on the device, so the host never waits.
+
+    `forward` runs the model. A `head` is a second module, run once a step on what all micro-batches have given.
     """
 
     def __init__(
@@ -805,26 +879,28 @@ class Updater:
         dtype: torch.dtype,
         max_grad_norm: float | None = None,
         compile: bool | Literal["auto"] = False,
+        head: nn.Module | None = None,
     ) -> None:
         self.optimizer, self.dtype, self.max_grad_norm = optimizer, dtype, max_grad_norm
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self.statistics = running_statistics(model)
+        self.statistics = running_statistics(model) + (running_statistics(head) if head else [])
+        self._statistics_before: Tensor | None = None
         self.device = self.parameters[0].device
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
-        self.no_sync: Any = contextlib.nullcontext
-        if get_world_size() > 1:
-            model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-            self.no_sync = model.no_sync
+        model = _distribute(model)
+        self.head: Any = _distribute(head) if head else None
+        self.no_sync: Any = getattr(model, "no_sync", contextlib.nullcontext)
         self.forward: Any = torch.compile(model) if compile is True else model  # the bare model keeps its keys
         if isinstance(optimizer, torch.optim.SGD):  # fused SGD leaves momentum uninitialised if it skips step 1
             for parameter in self.parameters:
                 optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
 
-    def accumulate(self, micro_batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
-        """Yield each micro-batch on the device. Ranks exchange gradients in the last one only."""
-        self._statistics_before = torch.cat(self.statistics) if self.statistics else None
+    def accumulate(self, micro_batches: Sequence[MicroBatch], exchange: bool = True) -> Iterator[MicroBatch]:
+        """Yield each micro-batch on the device. Ranks `exchange` gradients in the last one only."""
+        if self.statistics and self._statistics_before is None:
+            self._statistics_before = torch.cat(self.statistics)
         for number, micro in enumerate(micro_batches, 1):
-            with contextlib.nullcontext() if number == len(micro_batches) else self.no_sync():
+            with contextlib.nullcontext() if exchange and number == len(micro_batches) else self.no_sync():
                 yield micro._replace(tensors=to_device(micro.tensors, self.device))
 
     def backward(self, mean_loss: Tensor, share: float) -> None:
@@ -847,6 +923,7 @@ class Updater:
         if self._statistics_before is not None:
             kept = torch.where(skip, self._statistics_before, torch.cat(self.statistics))
             torch._foreach_copy_(self.statistics, kept.split([len(buffer) for buffer in self.statistics]))
+            self._statistics_before = None
         self.scaler.update()
         self.optimizer.zero_grad()
         return norm
@@ -961,6 +1038,14 @@ def rename(name: str, renames: Iterable[tuple[str, Any]]) -> str:
     return name
 
 
+def join_qkv(state: dict[str, Tensor], source: object) -> None:
+    """Replace the layers named q, k and v by one named qkv."""
+    with blame(f"{source}: queries, keys and values do not fit together", KeyError, RuntimeError):
+        for name in [name for name in state if ".q." in name]:
+            parts = [state.pop(name.replace(".q.", f".{letter}.")) for letter in "qkv"]
+            state[name.replace(".q.", ".qkv.")] = torch.cat(parts)
+
+
 def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) -> None:
     """Load every tensor or none, and say what does not fit."""
     own = model.state_dict()
@@ -1031,10 +1116,40 @@ class ClipTokenizer:
         self.definition, self.size = definition, len(ids)
         self.start, self.end = ids["<|startoftext|>"], ids["<|endoftext|>"]
 
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:  # for workers that are spawned
+        return ClipTokenizer, (self.definition, "tokenizer")
+
     def encode(self, text: str) -> list[int]:
         """The ids, without those of the start and the end."""
         clean = " ".join(html.unescape(html.unescape(self._ftfy.fix_text(text))).lower().split())
         return list(self._bpe.encode(clean).ids)
+
+
+def load_tokenizer(
+    asked: str, checkpoint: Mapping[str, Any], source: object, backbone: str = OPENAI_CLIP
+) -> ClipTokenizer:
+    """The one that is asked for; else our checkpoint's own, the one beside the weights or the backbone, or OpenAI's."""
+    if is_ours(checkpoint) and asked in ("", checkpoint["config"]["tokenizer"]):
+        return ClipTokenizer(checkpoint["tokenizer"], source)
+    origin = Path(str(source if "config.json" in checkpoint else backbone)).expanduser()
+    beside = (origin.parent if origin.is_file() else origin) / "tokenizer.json"
+    default = beside if beside.is_file() else OPENAI_CLIP if origin.exists() else origin
+    with blame("tokenizer", UserError):
+        path = find_pretrained(asked or default, "tokenizer.json")
+        return ClipTokenizer(read_text(path), path)
+
+
+def read_templates(key: str, value: str) -> list[str]:
+    """A config's text with {} for a name, or those in the file that it names."""
+    if "{}" in value:
+        return [value]
+    path = Path(value).expanduser()
+    require(os.path.isfile(path), f"{key}: {value!r} has no {{}} for the name, and is no file")
+    lines = [(source, line) for source, line in read_lines(path) if not line.startswith("#")]
+    require(lines, f"{path}: holds no templates")
+    for source, line in lines:
+        require("{}" in line, f"{source}: has no {{}} for the class's name")
+    return [line for _, line in lines]
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1154,14 +1269,14 @@ class Run(typing.Generic[ConfigT]):
                 write_text(self.output / source.name, read_text(source))
 
     def test_batches(
-        self, dataset: Any, unreadable: dict[int, str] | None = None
+        self, dataset: Any, unreadable: dict[int, str] | None = None, size: int | None = None
     ) -> Iterator[tuple[list[int], list[Tensor]]]:
         """(indices, batch on the device). The ranks' batches, in order, cover the dataset exactly once.
 
         Given `unreadable`, samples that cannot be read are left out. At the end it holds the reasons of all ranks.
         """
         indices = np.array_split(np.arange(len(dataset)), get_world_size())[get_rank()].tolist()
-        size = self.cfg.micro_batch_size
+        size = size or self.cfg.micro_batch_size
         keys = [(0, indices[start : start + size]) for start in range(0, len(indices), size)]
         batches = load_batches(dataset, keys, self.cfg.seed, min(self.workers, len(keys)), self.device, unreadable)
         for (_, chosen), batch in zip(progress_bar(keys, desc="scoring"), batches, strict=True):
@@ -1254,8 +1369,8 @@ class Progress:
         if progress.evaluation_due():
             progress.record(scores, lowest=[["error"]])
 
-    `group` is Order's. Up to `may_skip` samples that cannot be read are named and replaced. `extra` goes into every
-    checkpoint.
+    `group` and `stretch` are Order's. Up to `may_skip` samples that cannot be read are named and replaced. `extra` goes
+    into every checkpoint.
     """
 
     def __init__(
@@ -1268,10 +1383,11 @@ class Progress:
         group: int = 1,
         may_skip: int | None = None,
         extra: Mapping[str, Any] | None = None,
+        stretch: int = 1,
     ) -> None:
         self.run, self.cfg, self.updater = run, run.cfg, updater
         self.models = {"model": model} | ({"ema": ema.module} if ema else {})
-        self.order = order = Order(len(dataset), run.cfg, get_rank(), get_world_size(), group)
+        self.order = order = Order(len(dataset), run.cfg, get_rank(), get_world_size(), group, stretch)
         self.may_skip, self.extra = may_skip, extra or {}
         self.unreadable: dict[int, str] = {}  # why, by index; of all ranks, up to the last log line
         self._failures: dict[int, str] = {}  # of this rank, since then
@@ -1340,9 +1456,7 @@ class Progress:
         self.log.meters.clear()  # the means in brackets are the epoch's
         for micro_batches in self.log.log_every(self._load_steps(), cfg.log_every, header, self.step, self.last_step):
             # Seeded afresh, so that a checkpoint needs no generator states and suits any number of ranks.
-            seed_host(cfg.seed, "step", self.step, get_rank())
-            if on_gpu:
-                torch.cuda.manual_seed(random.getrandbits(63))
+            seed_device(self.run.device, cfg.seed, "step", self.step, get_rank())
             yield micro_batches
             self.step += 1
             log_due = self.step % cfg.log_every == 0 or self.step == self.last_step

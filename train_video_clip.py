@@ -35,7 +35,6 @@ from torch import Tensor, nn
 import common
 from common import print0, require
 
-OPENAI_CLIP = "openai/clip-vit-base-patch16"
 Method = Literal["clip", "vifi", "vifi_image", "vifi_text", "vifi_prompted", "tc_clip"]
 
 
@@ -55,7 +54,7 @@ class Config(common.RunConfig):
 
     # The model
     method: Method = "vifi"  # clip (untrained), vifi, vifi_image, vifi_text, vifi_prompted or tc_clip
-    backbone: str = OPENAI_CLIP  # any CLIP ViT: a hub id, a folder, OpenAI's .pt or a state dict
+    backbone: str = common.OPENAI_CLIP  # any CLIP ViT: a hub id, a folder, OpenAI's .pt or a state dict
     tokenizer: str = ""  # a hub id, a folder or a tokenizer.json; by default the backbone's, else OpenAI's
     frames: int = 16  # in a clip
     template: str = "auto"  # a class's text, with {} for its name, or a file of several; auto: the method's
@@ -124,37 +123,6 @@ class Entry(NamedTuple):
     source: str  # file:line
     path: str
     label: int | str | None  # an id of the labels file, or a class's name
-
-
-def read_labels(path: Path) -> dict[int, str]:
-    """Names by id, from a table of `id,name`, lines of `ID NAME` or of names alone, or JSON either way round."""
-    pairs: list[tuple[object, Any, Any]]
-    if path.suffix.lower() == ".json":
-        loaded = common.read_json(path)
-        require(isinstance(loaded, dict | list), f"{path}: expected names by id, ids by name, or a list of names")
-        items = list(loaded.items() if isinstance(loaded, dict) else enumerate(loaded))
-        ids_first = all(str(key).isdecimal() for key, _ in items)
-        pairs = [(path, key, value) if ids_first else (path, value, key) for key, value in items]
-    elif (rows := common.read_table(path, "id", "name")) is not None:
-        pairs = [(source, row["id"].removesuffix(".0"), row["name"]) for source, row in rows]
-    else:
-        lines = list(common.read_lines(path))
-        numbered = [(source, re.fullmatch(r'(\d+)[\s,;]+"?(.+?)"?', line)) for source, line in lines]
-        ids = [int(match[1]) for _, match in numbered if match]
-        if len(ids) > len(lines) / 2 and min(ids) <= 1:  # "100 metres" is a name
-            pairs = [(source, match and match[1], match and match[2]) for source, match in numbered]
-        else:
-            require(path.suffix.lower() != ".csv", f"{path}: expected a header with the columns id and name")
-            pairs = [(source, number, line) for number, (source, line) in enumerate(lines)]
-            has_title = lines and re.fullmatch(r"((class|label|name)(e?s)?[ _]?)+|#.*|.*:", lines[0][1], re.IGNORECASE)
-            require(not has_title, f"{path}: the first line looks like a title, which would shift every id; remove it")
-    names: dict[int, str] = {}
-    for source, number, name in pairs:
-        require(str(number).isdecimal() and isinstance(name, str) and name, f"{source}: expected an id and a name")
-        require(int(number) not in names, f"{source}: id {number} is given twice")
-        names[int(number)] = name
-    require(names, f"{path}: holds no class names")
-    return dict(sorted(names.items()))
 
 
 def read_plain_list(path: Path) -> Iterator[Entry]:
@@ -302,7 +270,7 @@ def label_entries(
     """The class names, and the entries of those classes, each with its class's position."""
     named = {name_key(entry.label): entry.label for entry in entries if isinstance(entry.label, str)}
     if labels_file:
-        names = read_labels(labels_file)
+        names = common.read_labels(labels_file)
     else:
         own = [name.replace("_", " ") for name in sorted(named.values())]
         names = dict(enumerate(trained if named.keys() <= set(map(name_key, trained)) else own))
@@ -730,15 +698,7 @@ def split_capitals(name: str) -> str:
 def read_templates(cfg: Config) -> list[str]:
     if cfg.template == "auto":
         return ["{}" if cfg.method == "clip" else "{}." if cfg.has_prompts else "a photo of a {}."]
-    if "{}" in cfg.template:
-        return [cfg.template]
-    path = Path(cfg.template).expanduser()
-    require(os.path.isfile(path), f"template: {cfg.template!r} has no {{}} for the name, and is no file")
-    lines = [(source, line) for source, line in common.read_lines(path) if not line.startswith("#")]
-    require(lines, f"{path}: holds no templates")
-    for source, line in lines:
-        require("{}" in line, f"{source}: has no {{}} for the class's name")
-    return [line for _, line in lines]
+    return common.read_templates("template", cfg.template)
 
 
 def prompt_ids(cfg: Config, tokenizer: common.ClipTokenizer) -> list[int]:
@@ -1107,10 +1067,7 @@ def our_state(checkpoint: Mapping[str, Any], source: object) -> dict[str, Tensor
         for name, tensor in given.items()
         if not re.fullmatch(NOT_WEIGHTS, name) and name not in extras
     }
-    with common.blame(f"{source}: queries, keys and values do not fit together", KeyError, RuntimeError):
-        for name in [name for name in state if ".q." in name]:
-            parts = [state.pop(name.replace(".q.", f".{letter}.")) for letter in "qkv"]
-            state[name.replace(".q.", ".qkv.")] = torch.cat(parts)
+    common.join_qkv(state, source)
     require("image.class_token" in state, f"{source}: holds no CLIP with a vision transformer")
     return state
 
@@ -1190,18 +1147,6 @@ def load_model(cfg: Config, state: dict[str, Tensor], source: object, prompt: Se
             state = state | initial_additions(model, state, prompt)
     common.load_weights(model.to_empty(device="cpu"), state, source)
     return model
-
-
-def load_tokenizer(cfg: Config, checkpoint: Mapping[str, Any], source: object) -> common.ClipTokenizer:
-    """The one that is asked for; else our checkpoint's own, the one beside the weights, or OpenAI's."""
-    if common.is_ours(checkpoint) and cfg.tokenizer in ("", checkpoint["config"]["tokenizer"]):
-        return common.ClipTokenizer(checkpoint["tokenizer"], source)
-    origin = Path(str(source if "config.json" in checkpoint else cfg.backbone)).expanduser()
-    beside = (origin.parent if origin.is_file() else origin) / "tokenizer.json"
-    default = beside if beside.is_file() else OPENAI_CLIP if origin.exists() else origin
-    with common.blame("tokenizer", common.UserError):
-        path = common.find_pretrained(cfg.tokenizer or default, "tokenizer.json")
-        return common.ClipTokenizer(common.read_text(path), path)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1330,7 +1275,7 @@ def predict(run: common.Run[Config], classifier: Classifier, args: argparse.Name
     cfg, files, labels = run.cfg, args.predict, as_list(run.cfg.labels)[0]
     classes = args.classes or run.checkpoint.get("classes", [])
     if not args.classes and labels and (not classes or cfg.labels != run.checkpoint["config"]["labels"]):
-        classes = list(read_labels(Path(labels).expanduser()).values())
+        classes = list(common.read_labels(Path(labels).expanduser()).values())
     require(classes, "--predict needs --classes NAME ..., or --opts labels=FILE")
     for path in files:
         require(path.exists(), f"{path}: no such file")
@@ -1466,7 +1411,7 @@ def build_model(run: common.Run[Config]) -> Classifier:
     source = run.weights or cfg.backbone
     state = read_state(cfg, checkpoint, source, own_share=1 if run.training else cfg.weight_ensemble)
     print0(f"weights: {source}" + ("" if run.weights else " (the backbone, as no --weights are given)"))
-    tokenizer = load_tokenizer(cfg, checkpoint, source)
+    tokenizer = common.load_tokenizer(cfg.tokenizer, checkpoint, source, cfg.backbone)
     model = load_model(cfg, state, source, prompt_ids(cfg, tokenizer) if run.training else ())
     require(tokenizer.size == model.sizes.vocabulary, f"tokenizer: its {tokenizer.size} tokens are not the model's")
     saved = checkpoint["config"] if common.is_ours(checkpoint) and not run.training else {}

@@ -52,7 +52,7 @@ def read_tests(root, *opts):
     ],
 )
 def test_labels_however_they_are_saved(tmp_path, name, text):
-    assert list(video.read_labels(tree(tmp_path, {name: text}) / name).items()) == [(0, "run"), (1, "stop, then go")]
+    assert list(common.read_labels(tree(tmp_path, {name: text}) / name).items()) == [(0, "run"), (1, "stop, then go")]
 
 
 @pytest.mark.parametrize(
@@ -69,11 +69,11 @@ def test_labels_however_they_are_saved(tmp_path, name, text):
 )
 def test_bad_labels_are_refused(tmp_path, name, text, message):
     with pytest.raises(common.UserError, match=message):
-        video.read_labels(tree(tmp_path, {name: text}) / name)
+        common.read_labels(tree(tmp_path, {name: text}) / name)
 
 
 def test_names_may_begin_with_numbers(tmp_path):
-    assert video.read_labels(tree(tmp_path, {"a": "100 metres\n200 metres"}) / "a") == {
+    assert common.read_labels(tree(tmp_path, {"a": "100 metres\n200 metres"}) / "a") == {
         0: "100 metres",
         1: "200 metres",
     }
@@ -220,11 +220,11 @@ def test_shots_are_seeded_and_nested():
 
 @needs_excerpts
 def test_real_labels():
-    labels = {path.stem: video.read_labels(path) for path in (EXCERPTS / "labels").iterdir()}
+    labels = {path.stem: common.read_labels(path) for path in (EXCERPTS / "labels").iterdir()}
     for stem, names in labels.items():
         assert list(names) == list(range(len((EXCERPTS / f"labels/{stem}.csv").read_text().splitlines()) - 1))
     assert labels["ssv2_174_novel_labels"][6].startswith("Trying to pour something into something, but")
-    assert video.read_labels(EXCERPTS / "official/ucf101/classInd.txt")[37] == "HandstandPushups"
+    assert common.read_labels(EXCERPTS / "official/ucf101/classInd.txt")[37] == "HandstandPushups"
 
 
 @needs_excerpts

@@ -14,7 +14,7 @@ import common
 import train_video_clip as video
 
 EXPECTED = dict(np.load(REFERENCE / "expected.npz"))
-CLASSES = list(video.read_labels(REFERENCE / "labels.csv").values())
+CLASSES = list(common.read_labels(REFERENCE / "labels.csv").values())
 ENTRIES = list(video.read_list(REFERENCE / "clips.txt", "val"))
 CLIPS, TARGETS = [REFERENCE / entry.path for entry in ENTRIES], [entry.label for entry in ENTRIES]
 CPU = torch.device("cpu")

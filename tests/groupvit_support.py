@@ -1,0 +1,77 @@
+"""Helpers for the tests of train_groupvit.py."""
+
+import io
+import json
+import tarfile
+
+import numpy as np
+import torch
+from PIL import Image
+from reference.fill import fill
+from support import ROOT
+
+import common
+import train_groupvit as groupvit
+
+REFERENCE = ROOT / "tests/reference/groupvit"
+CPU = torch.device("cpu")
+SIZES = ["image_size=[32,32]", "patch=8", "position_grid=4", "width=16", "heads=2", "depths=[1,1,1]"]
+SIZES += ["group_tokens=[6,3]", "groups=[6,3]", "text_width=16", "text_heads=2", "text_depth=1", "projector_width=32"]
+SIZES += ["embedding_size=16", "mask_size=32", "window=32", "person_size=[48,16]"]
+QUIET = ["gumbel=false", "drop_path=0", "erase=0"]  # no noise
+
+
+def config(*opts, name="groupvit_gcc_yfcc"):
+    return common.load_config(groupvit.Config, ROOT / f"configs/{name}.yml", opts)
+
+
+def call(*arguments):
+    groupvit.main([str(argument) for argument in arguments])
+
+
+def tiny_arguments(data, output, *opts):
+    """Two epochs of a tiny model; on the `scenes` fixture that is 6 steps."""
+    places = [f"data={data}", f"tokenizer={data / 'tokenizer.json'}", f"index_folder={data.parent / 'index'}"]
+    recipe = ["batch_size=8", "epochs=2", "warmup_epochs=0.5", "eval_every=1", "log_every=1", "stretch=2"]
+    opts = [*places, *SIZES, *recipe, "precision=fp32", "device=cpu", *opts]
+    return ["--config", str(ROOT / "configs/groupvit_demo.yml"), "--output", str(output), "--opts", *opts]
+
+
+def tiny_model(*opts, device="cpu"):
+    torch.manual_seed(0)
+    cfg = config(*SIZES, *opts)
+    return groupvit.GroupViT(cfg, 20).to(device).train(), cfg
+
+
+def random_pairs(count, cfg):
+    """As TrainingPairs gives them, with 19 for the end token."""
+    common.seed_host(count)
+    photos = [
+        Image.fromarray(cells).resize((40, 40)) for cells in np.random.randint(256, size=(count, 3, 3, 3)).astype("u1")
+    ]
+    lengths = np.random.randint(1, 30, (count, 1 + cfg.multi_label))
+    texts = [[[18, *np.random.randint(18, size=length).tolist(), 19] for length in own] for own in lengths]
+    return [(*groupvit.augment(photo, cfg), own) for photo, own in zip(photos, texts, strict=True)]
+
+
+def collate(pairs):
+    return groupvit.TrainingPairs(None, type("Tokenizer", (), {"end": 19}), [], None).collate(pairs)
+
+
+def made_up(name):
+    return fill(json.loads((REFERENCE / f"{name}.json").read_text()))
+
+
+def picture(value=0, size=(12, 10), kind="JPEG"):
+    Image.new("RGB", size, (value, value, value)).save(buffer := io.BytesIO(), kind)
+    return buffer.getvalue()
+
+
+def write_tar(path, members, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w", **options) as archive:
+        for name, content in members:
+            member, content = tarfile.TarInfo(name), content.encode() if isinstance(content, str) else content
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return path
