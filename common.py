@@ -48,7 +48,6 @@ import torch.distributed as dist
 import yaml
 from PIL import Image, ImageOps
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, default_collate
 from tqdm import tqdm
@@ -525,7 +524,6 @@ def tune_process(device: torch.device, precision: str) -> int:
     torch.set_flush_denormal(True)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = precision != "fp32"
-    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(device.type == "cpu")  # it governs CPUs too; see autocast
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # Keep freed activations in the heap, or each step takes their pages from the kernel again.
         trim_threshold, mmap_max = -1, -4  # from malloc.h
@@ -845,13 +843,21 @@ def choose_precision(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
 
 
-@contextlib.contextmanager
-def autocast(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    # On a CPU, fused attention is no faster in bf16 than in fp32; plain products in bf16 take half of its time.
-    plain = device.type == "cpu" and dtype == torch.bfloat16
-    kernels = sdpa_kernel(SDPBackend.MATH) if plain else contextlib.nullcontext()
-    with torch.amp.autocast(device.type, dtype, enabled=dtype != torch.float32), kernels:
-        yield
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.amp.autocast:
+    return torch.amp.autocast(device.type, dtype, enabled=dtype != torch.float32)
+
+
+def full_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Turns autocast off, on the devices that have it."""
+    return autocast(device, torch.float32) if torch.amp.is_autocast_available(device.type) else contextlib.nullcontext()
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float) -> Tensor:
+    """PyTorch's kernel, but for bf16 on a CPU, where each of its kernels takes twice as long as the bare formula."""
+    if not (q.is_cpu and torch.is_autocast_enabled("cpu")):
+        return nn.functional.scaled_dot_product_attention(q, k, v, visible, scale=scale)
+    logits = (scale * q) @ k.mT
+    return (logits if visible is None else logits.masked_fill_(~visible, -math.inf)).softmax(-1) @ v
 
 
 def running_statistics(model: nn.Module) -> list[Tensor]:

@@ -2,9 +2,11 @@
 
 python demo.py star
 python demo.py video_clip
+python demo.py groupvit
 """
 
 import argparse
+import io
 import itertools
 import json
 import os
@@ -12,7 +14,8 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+import tarfile
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -182,6 +185,16 @@ def untrained_clip(
     return state | {name: 0.5 / width**0.5 * torch.randn(shape, generator=generator) for name, shape in shapes.items()}
 
 
+def write_tokenizer(folder: Path, texts: Iterable[str]) -> int:
+    """A token for each word of these texts; other words are spelt out. Returns the number of tokens."""
+    tokens = dict.fromkeys([*map(chr, range(33, 127)), *" ".join(texts).split(), "<|startoftext|>", "<|endoftext|>"])
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": [], "ignore_merges": True, "unk_token": "?"}
+    tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}, "model": model}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return len(vocabulary)
+
+
 def write_clips(folder: Path, train: int = 64, test: int = 12) -> None:
     """So many drawn videos of each action, in a folder per class; and an untrained CLIP with its tokenizer."""
     av, random = common.import_optional("av", "this demo"), np.random.default_rng(0)
@@ -194,20 +207,97 @@ def write_clips(folder: Path, train: int = 64, test: int = 12) -> None:
                 for frame in draw_action(random, action):
                     container.mux(stream.encode(av.VideoFrame.from_image(frame)))
                 container.mux(stream.encode())
-    # A token for each word of the class texts; other words are spelt out.
-    words = " ".join(["photo of", *ACTIONS]).split()
-    tokens = dict.fromkeys([*map(chr, range(33, 127)), *words, "<|startoftext|>", "<|endoftext|>"])
-    vocabulary = {token: number for number, token in enumerate(tokens)}
-    model = {"type": "BPE", "vocab": vocabulary, "merges": [], "ignore_merges": True, "unk_token": "?"}
-    tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}, "model": model}
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    torch.save(untrained_clip(len(vocabulary)), folder / "clip.pt")
+    size = write_tokenizer(folder, ["photo of", *ACTIONS])
+    torch.save(untrained_clip(size), folder / "clip.pt")
 
 
-# task: (what draws its data, its headline score, how to say that score)
-TASKS: dict[str, tuple[Callable[[Path], None], str, str]] = {
-    "star": (write_faces, "nme", "NME (mean error, in % of the distance between the eyes' outer corners)"),
-    "video_clip": (write_clips, "top1", f"Top-1 accuracy in % (chance is {100 / len(ACTIONS):.1f})"),
+# name: (colour, corners, the share of the radius at which every other corner lies)
+THINGS = {
+    "tomato": ((225, 40, 35), 24, 1.0),
+    "tree": ((40, 175, 60), 6, 0.62),
+    "star": ((250, 220, 50), 10, 0.6),
+    "box": ((45, 90, 235), 4, 1.0),
+    "flower": ((235, 90, 220), 16, 0.7),
+    "cloud": ((240, 240, 245), 12, 0.85),
+}
+GROUNDS = {"sand": (150, 130, 95), "slate": (75, 85, 100), "moss": (80, 95, 65), "mud": (90, 65, 55)}
+
+
+def draw_scene(random: np.random.Generator, names: Iterable[str], ground: str) -> tuple[Image.Image, Image.Image]:
+    """A photo of 64 x 64 pixels with up to two things, and its mask."""
+    cells = (GROUNDS[ground] + random.integers(-15, 16, (4, 4, 3))).astype(np.uint8)
+    photo, mask = Image.fromarray(cells).resize((64, 64)), Image.new("L", (64, 64))
+    angle = random.uniform(0, 2 * np.pi)
+    for side, name in zip((1, -1), names, strict=False):
+        colour, corners, dent = THINGS[name]
+        radii = random.uniform(14, 20) * np.resize([1, dent], corners)
+        points = 32 + 32j + side * random.uniform(12, 18) * np.exp(1j * angle)
+        points = points + radii * np.exp(2j * np.pi * (np.arange(corners) / corners + random.random()))
+        outline = [(point.real, point.imag) for point in points]
+        ImageDraw.Draw(photo).polygon(outline, tuple((colour + random.integers(-20, 10, 3)).tolist()))
+        ImageDraw.Draw(mask).polygon(outline, 1 + list(THINGS).index(name))
+    return photo, mask
+
+
+def write_shard(path: Path, samples: Iterable[tuple[Image.Image, str]], field: str) -> None:
+    with tarfile.open(path, "w") as archive:
+        for number, (photo, text) in enumerate(samples):
+            photo.save(jpeg := io.BytesIO(), "JPEG", quality=92)
+            for suffix, content in (("jpg", jpeg.getvalue()), (field, text.encode())):
+                member = tarfile.TarInfo(f"{number:06d}.{suffix}")
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+
+
+def write_scenes(folder: Path, train: int = 4096, test: int = 60) -> None:
+    """Captioned scenes in four shards; a test set for each evaluation, in a real dataset's format; and a tokenizer."""
+    random, things = np.random.default_rng(0), list(THINGS)
+    for name in ("images", "masks", "imgs"):
+        (folder / name).mkdir(parents=True)
+
+    def captioned(names: Iterable[str], ground: str) -> tuple[Image.Image, str]:
+        return draw_scene(random, names, ground)[0], f"{' and '.join(f'a {name}' for name in names)} on {ground}"
+
+    def pick(count: int) -> tuple[list[str], str]:
+        return random.choice(things, count, replace=False).tolist(), random.choice(list(GROUNDS))
+
+    for shard in range(4):
+        scenes = (captioned(*pick((0, 1, 2, 2, 1)[number % 5])) for number in range(train // 4))
+        write_shard(folder / f"train-{shard:06d}.tar", scenes, "txt")
+    labelled = ((draw_scene(random, [things[n % 6]], pick(1)[1])[0], str(n % 6)) for n in range(test))
+    (folder / "val").mkdir()
+    write_shard(folder / "val/000000.tar", labelled, "cls")
+    (folder / "val/classes.txt").write_text("\n".join(things) + "\n")
+    # To the search, a "person" is two things on one ground.
+    people, records = list(itertools.product(itertools.combinations(things, 2), GROUNDS)), []
+    for number in range(test):
+        for image, name in zip(
+            draw_scene(random, *pick(1 + number % 2)), ("images/{}.jpg", "masks/{}.png"), strict=True
+        ):
+            image.save(folder / name.format(number), quality=92)
+        for split in ("val", "test"):
+            photo, caption = captioned(*people[2 * (number // 2) % len(people)])
+            photo.save(folder / f"imgs/{split}_{number}.jpg", quality=92)
+            records.append(
+                {"split": split, "id": number // 2, "captions": [caption], "file_path": f"{split}_{number}.jpg"}
+            )
+    (folder / "reid_raw.json").write_text(json.dumps(records))
+    (folder / "classes.txt").write_text("\n".join(["background", *things]) + "\n")
+    write_tokenizer(folder, ["photo of and on", *things, *GROUNDS])
+
+
+# task: (what draws its data, and how to say each headline score)
+TASKS: dict[str, tuple[Callable[[Path], None], dict[str, str]]] = {
+    "star": (write_faces, {"nme": "NME (mean error, in % of the distance between the eyes' outer corners)"}),
+    "video_clip": (write_clips, {"top1": f"Top-1 accuracy in % (chance is {100 / len(ACTIONS):.1f})"}),
+    "groupvit": (
+        write_scenes,
+        {
+            "top1": f"Classification: top-1 accuracy in % (chance is {100 / len(THINGS):.1f})",
+            "miou": "Segmentation, learned from captions alone: mIoU in % (background everywhere scores 11.0)",
+            "rank1": "Search by caption: Rank-1 in % (chance is 3.3)",
+        },
+    ),
 }
 
 
@@ -222,7 +312,7 @@ def main() -> None:
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("--data-only", action="store_true", help="stop after drawing the data")
     args = parser.parse_args()
-    write_data, metric, meaning = TASKS[args.task]
+    write_data, meanings = TASKS[args.task]
     config = HERE / f"configs/{args.task}_demo.yml"
     data, output = Path(yaml.safe_load(config.read_text())["data"]), Path("runs", config.stem)
     if not data.exists():  # it gets its name when whole, so an interrupted drawing is never trained on
@@ -239,10 +329,12 @@ def main() -> None:
     else:
         run(*command, "--opts", "max_steps=0")  # scores the untrained network
     run(*command)
-    scores = [row for row in map(json.loads, (output / "log.jsonl").read_text().splitlines()) if metric in row]
-    print(f"\n{meaning}")
-    for when, row in (("before", scores[0]), ("after", scores[-1])):
-        print(f"  {when + ':':7} {row[metric]:6.2f}  (step {row['step']})")
+    rows = list(map(json.loads, (output / "log.jsonl").read_text().splitlines()))
+    for metric, meaning in meanings.items():
+        scores = [row for row in rows if metric in row]
+        print(f"\n{meaning}")
+        for when, row in (("before", scores[0]), ("after", scores[-1])):
+            print(f"  {when + ':':7} {row[metric]:6.2f}  (step {row['step']})")
     print(f"Picture: {output / 'evaluation.png'}")
 
 

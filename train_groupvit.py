@@ -126,9 +126,8 @@ class Config(common.RunConfig):
         require(self.width % self.heads == self.text_width % self.text_heads == 0, "heads must divide their width")
         stages_match = len(self.depths) - 1 == len(self.group_tokens) == len(self.groups) > 0
         require(stages_match, "group_tokens and groups: expected one number for each of the depths but the last")
-        require(
-            min(self.depths + self.group_tokens + self.groups) > 0, "depths, group_tokens, groups: expected 1 or more"
-        )
+        require(min(self.group_tokens + self.groups) > 0, "group_tokens and groups: expected at least 1")
+        require(min(self.depths) >= 0, "depths: expected at least 0")
 
     def free_keys(self) -> set[str]:
         return super().free_keys() | {"tokenizer", "max_unreadable", "index_folder"}
@@ -251,10 +250,14 @@ def read_captions(path: Path, split: str, hold_out: bool) -> list[Any]:
                 captions[names[annotation["image_id"]]].append(annotation["caption"])
         folders = [path.parent.parent / part, path.parent.parent / "images" / part, path.parent / part, *folders]
     else:
-        rows = common.read_table(path, "image|filepath|file_name|filename|path", "caption|text|title")
+        rows = common.read_table(
+            path, "image|image_name|filepath|file_name|filename|path", "caption|text|comment|title"
+        )
         require(rows is not None, f"{path}: expected a header with the columns image and caption")
         for source, row in rows or ():
             require(row["image"] and row["caption"], f"{source}: expected an image and a caption")
+            is_swallowed = re.search(r"\n.*\.(jpe?g|png|webp)\b", row["caption"], re.IGNORECASE)
+            require(not is_swallowed, f"{source}: a quote that is not closed has joined rows up to here")
             captions[row["image"].replace("\\", "/")].append(row["caption"])
     require(captions, f"{path}: holds no captions")
     present = [at for at in folders if any(os.path.isfile(at / name) for name in itertools.islice(captions, 100))]
@@ -327,6 +330,9 @@ class Indexing:
 
     shards: list[Shard]
 
+    def __len__(self) -> int:
+        return len(self.shards)
+
     def __getitem__(self, number: int) -> tuple[int]:
         self.shards[number].write_index()
         return (number,)
@@ -383,7 +389,7 @@ MAX_CAPTION_LENGTH = 10_000  # characters that are looked at
 
 def make_prompts(caption: str, templates: Sequence[str], count: int) -> list[str]:
     """Words of the caption, each in a template. The caption fills the slots that are left."""
-    words = re.findall(r"(?<![\w'’&])[^\W\d_]+(?:-[^\W\d_]+)*(?![\w-])", caption)  # not the s of dog's, nor &amp;
+    words = re.findall(r"(?<![\w'’&])[^\W\d_]+(?:-[^\W\d_]+)*(?![\w-]|['’]t)", caption)  # no part of isn't or &amp;
     words = [word for word in words if not IS_STOP_WORD(word.lower())]
     prompts = [random.choice(templates).replace("{}", word) for word in random.sample(words, min(count, len(words)))]
     return prompts + [caption] * (count - len(prompts))
@@ -442,9 +448,9 @@ OPERATIONS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
     "equalize": lambda image, m: ImageOps.equalize(image),
     "invert": lambda image, m: ImageOps.invert(image),
     "rotate": lambda image, m: image.rotate(30 * m, **GEOMETRY),
-    "posterize": lambda image, m: ImageOps.posterize(image, 4 - int(4 * abs(m))),
+    "posterize": lambda image, m: image.point(lambda v: v & -(16 << int(4 * abs(m)))),
     "solarize": lambda image, m: ImageOps.solarize(image, 256 - int(256 * abs(m))),
-    "lift_shadows": lambda image, m: image.point(3 * [v + int(110 * abs(m)) * (v < 128) for v in range(256)]),
+    "lift_shadows": lambda image, m: image.point(lambda v: v + int(110 * abs(m)) * (v < 128)),
     "colour": lambda image, m: ImageEnhance.Color(image).enhance(1 + 0.9 * m),
     "contrast": lambda image, m: ImageEnhance.Contrast(image).enhance(1 + 0.9 * m),
     "brightness": lambda image, m: ImageEnhance.Brightness(image).enhance(1 + 0.9 * m),
@@ -651,6 +657,7 @@ def read_mask_set(cfg: Config, paths: Sequence[Path]) -> MaskSet:
     """`paths` are what KNOWN_NAMES found, so the first one's name tells the dataset."""
     found, kind, labels = paths[0], paths[0].name.lower(), np.full(2**16, UNKNOWN, np.int16)
     require(len({path.parent for path in paths}) == 1 or kind == "val2017", "segmentation: expected one dataset")
+    require(found.is_dir() or kind.endswith(".json"), f"segmentation: {found} is a file; expected a dataset's folder")
     root = found.parent
     masks: list[Any] = []
     dataset = {"segmentationclass": "voc", "val2017": "coco", "masks": ""}.get(kind, "context")
@@ -744,7 +751,7 @@ class TokenMixer(nn.Module):
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, visible: Tensor | None = None) -> Tensor:
     q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2).flatten(2)
+    return common.attention(q, k, v, visible, scale=q.shape[3] ** -0.5).transpose(1, 2).flatten(2)
 
 
 class Block(nn.Module):
@@ -786,7 +793,7 @@ class Grouping(nn.Module):
         groups = groups + self.look_out(attend(self.look_q(groups), self.look_k(x), self.look_v(x), self.heads))
         groups = self.look_norm(groups + self.look_mlp(self.look_mlp_norm(groups)))
         q, k = self.assign_q(groups).float(), self.assign_k(x).float()
-        with torch.autocast(x.device.type, enabled=False):  # half precision would make ties
+        with common.full_precision(x.device):  # half precision would make ties
             logits = q @ k.mT / math.sqrt(x.shape[2])
             noisy = logits - (-torch.rand_like(logits).clamp_(min=1e-20).log()).log() if self.noisy else logits
             soft = noisy.softmax(1)
@@ -904,7 +911,7 @@ class Projector(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """(..., E) -> (..., D), in fp32: BatchNorm magnifies the small differences between features."""
-        with torch.autocast(features.device.type, enabled=False):
+        with common.full_precision(features.device):
             return self.down(self.norm(self.up(features.flatten(0, -2))).relu_()).unflatten(0, features.shape[:-1])
 
 
@@ -1085,10 +1092,13 @@ class ZeroShot:
     tokenizer: common.ClipTokenizer
     cfg: Config
 
+    def __post_init__(self) -> None:
+        given = {key: getattr(self.cfg, key) for key in ("class_templates", "mask_templates")}
+        self.templates = {key: common.read_templates(key, v) if v else CLASS_TEMPLATES for key, v in given.items()}
+
     def embed_classes(self, classes: Sequence[str], key: str) -> Tensor:
         """(C, D), of unit length. Unlike CLIP, the authors average over the templates before they normalise."""
-        device, value = self.model.head.logit_scale.device, getattr(self.cfg, key)
-        templates = common.read_templates(key, value) if value else CLASS_TEMPLATES
+        device, templates = self.model.head.logit_scale.device, self.templates[key]
         texts = own_share([template.replace("{}", name) for name in classes for template in templates])
         ids = [tokenize(text, self.tokenizer, self.cfg.text_length) for text in texts]
         batches = (pack_texts(ids[start : start + 512], self.tokenizer.end) for start in range(0, len(ids), 512))
@@ -1101,7 +1111,7 @@ class ZeroShot:
 
 def class_logits(model: GroupViT, embeddings: Tensor, classes: Tensor) -> Tensor:
     """(..., D) and (C, D) -> (..., C)."""
-    with torch.autocast(classes.device.type, enabled=False):
+    with common.full_precision(classes.device):
         return capped(model.head.logit_scale) * F.normalize(embeddings, dim=-1) @ classes.T
 
 
@@ -1158,7 +1168,7 @@ def scale_for_masks(pixels: Tensor, cfg: Config) -> Tensor:
 
 def group_maps(assignments: Sequence[Tensor], rows: int) -> list[Tensor]:
     """Each grouping's soft map of the patches, (B, G, rows, columns)."""
-    with torch.autocast(assignments[0].device.type, enabled=False):
+    with common.full_precision(assignments[0].device):
         maps = itertools.accumulate((logits.softmax(1) for logits in assignments), lambda below, own: own @ below)
         return [soft.unflatten(2, (rows, -1)) for soft in maps]
 
@@ -1193,7 +1203,7 @@ def pixel_scores(
     labels = scores.flatten(0, 1).any(0).nonzero()[:, 0]
     total, count = image.new_zeros(1, len(labels), *image.shape[2:]), image.new_zeros(image.shape[2:])
     for box, table, owner in zip(boxes, scores[..., labels], owners, strict=True):
-        total[box] += table.T[:, owner]
+        total[box] += table.T.contiguous().gather(1, owner.view(1, -1).expand(len(labels), -1)).unflatten(1, owner.shape)
         count[box] += 1
     return labels, total.div_(count)
 
@@ -1388,7 +1398,8 @@ def read_training_set(run: common.Run[Config], tokenizer: common.ClipTokenizer) 
     require(paths, "data: not set; give --opts data=FOLDER")
     if cfg.train_data == "auto":  # a folder may hold its test files too
         tested = [*locate(cfg, "classification"), *locate(cfg, "retrieval")]
-        paths = [path for path in paths if path not in tested] or paths
+        paths = [path for path in paths if path not in tested or look_in(path.parent, [REID_FILES]) == [path]]
+        require(paths, f"data: {cfg.data} holds only test files; to train on them, name them in train_data")
     samples, templates = read_pairs(run, paths, "train"), cfg.prompt_templates or str(CONFIGS / "clip_templates.txt")
     print0(f"train_data: {len(samples)} pairs in {describe(paths)}")
     stretch = min(max(min(cfg.batch_size, len(samples)) // 8, 1), 64) if isinstance(samples.datasets[0], Shard) else 1

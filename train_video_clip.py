@@ -785,7 +785,7 @@ class Block(nn.Module):
         return [part.transpose(1, 2) for part in self.qkv(normed).unflatten(2, (3, -1, HEAD_SIZE)).unbind(2)]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        mixed = F.scaled_dot_product_attention(q, k, v, mask, scale=HEAD_SIZE**-0.5)
+        mixed = common.attention(q, k, v, mask, scale=HEAD_SIZE**-0.5)
         return self.out(mixed[..., :HEAD_SIZE].transpose(1, 2).flatten(2))  # less the channels of add_context
 
     def add_mlp(self, x: Tensor) -> Tensor:

@@ -45,3 +45,11 @@ def clips(tmp_path_factory):
     folder = tmp_path_factory.mktemp("drawn") / "clips"
     demo.write_clips(folder, train=3, test=2)
     return folder
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """28 captioned scenes in four shards, and 7 images for each of GroupViT's evaluations."""
+    folder = tmp_path_factory.mktemp("drawn") / "scenes"
+    demo.write_scenes(folder, train=28, test=7)
+    return folder

@@ -33,6 +33,7 @@ def tiny_arguments(data, output, *opts):
     """Two epochs of a tiny model; on the `scenes` fixture that is 6 steps."""
     places = [f"data={data}", f"tokenizer={data / 'tokenizer.json'}", f"index_folder={data.parent / 'index'}"]
     recipe = ["batch_size=8", "epochs=2", "warmup_epochs=0.5", "eval_every=1", "log_every=1", "stretch=2"]
+    recipe += ["freeze=[]", "drop_path=0.1", "erase=0.25", "rand_augment=2"]  # the demo goes without these
     opts = [*places, *SIZES, *recipe, "precision=fp32", "device=cpu", *opts]
     return ["--config", str(ROOT / "configs/groupvit_demo.yml"), "--output", str(output), "--opts", *opts]
 
@@ -56,6 +57,30 @@ def random_pairs(count, cfg):
 
 def collate(pairs):
     return groupvit.TrainingPairs(None, type("Tokenizer", (), {"end": 19}), [], None).collate(pairs)
+
+
+def step(model, cfg, pairs, dtype=torch.float32, rate=1e-3, seed=0, before_update=None):
+    """One optimizer step on these pairs, divided as a run would divide them."""
+    optimizer, log = groupvit.build_optimizer(model, cfg), common.MetricLogger()
+    if before_update:
+        optimizer.register_step_pre_hook(before_update)
+    updater = common.Updater(model.encoders, optimizer, dtype, head=model.head)
+    order = common.Order(len(pairs), cfg, common.get_rank(), common.get_world_size())
+    parts = [(collate([pairs[n] for n in positions] or pairs[:1]), len(positions)) for positions in order.positions]
+    common.seed_host(seed)
+    groupvit.train_step(updater, [common.MicroBatch(*part, 0) for part in parts], order.counts, rate, log)
+    return log
+
+
+def gradients(*opts, device="cpu"):
+    """Of a step on 11 pairs, without noise; and the model."""
+    (model, cfg), found = tiny_model(*QUIET, *opts, device=device), {}
+
+    def keep(*_):
+        found.update({name: p.grad.cpu().clone() for name, p in model.named_parameters() if p.grad is not None})
+
+    step(model, cfg, random_pairs(11, cfg), before_update=keep)
+    return found, model
 
 
 def made_up(name):

@@ -197,3 +197,13 @@ def test_each_metric_keeps_its_own_best(tmp_path):
             progress.record(history[epoch], lowest=[["error"]], highest=[["top1"]])
     assert progress.best == {"best_error": 1, "best_top1": 7}
     assert [common.read_checkpoint(tmp_path / f"best_{name}.pt")["step"] for name in ("error", "top1")] == [2, 1]
+
+
+@pytest.mark.parametrize("visible", [None, torch.ones(9, 9, dtype=torch.bool).tril()])
+def test_attention_in_bf16_is_pytorchs(visible):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 2, 4, 9, 16).bfloat16().float()
+    with common.autocast(torch.device("cpu"), torch.bfloat16):
+        half = common.attention(q, k, v, visible, scale=0.25)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible)
+    torch.testing.assert_close(half.float(), expected, rtol=0, atol=0.02)
