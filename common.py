@@ -796,11 +796,13 @@ def load_batches(
     device: torch.device,
     unreadable: dict[int, str] | None = None,
     replace: bool = False,
+    ahead: int = 0,
 ) -> Generator[Any, None, None]:
     """One batch on the host for each (epoch, indices).
 
     A sample's UserError ends the run, unless there is an `unreadable` to note it in. The sample is then replaced by
-    a seeded draw of another, or left out; a batch with nothing left is None.
+    a seeded draw of another, or left out; a batch with nothing left is None. For a GPU, workers load so many
+    batches `ahead`, or two each if that is more.
     """
     for batch, failures in DataLoader(
         _SeededBatches(dataset, seed, stand_ins=100 if replace else 0),
@@ -808,6 +810,7 @@ def load_batches(
         sampler=keys,
         num_workers=workers,
         pin_memory=device.type == "cuda",
+        prefetch_factor=max(2, math.ceil(ahead / workers)) if workers and device.type == "cuda" else None,
         worker_init_fn=_start_worker,
         generator=torch.Generator(),
     ):
@@ -815,7 +818,8 @@ def load_batches(
             unreadable.update(failures)
         elif failures:
             raise UserError(next(iter(failures.values())))
-        yield batch
+        # A tensor from a worker keeps a file open until it is copied, and a step may hold hundreds of batches.
+        yield [tensor.clone() for tensor in batch] if batch and workers and device.type == "cpu" else batch
 
 
 def to_device(batch: Iterable[Tensor], device: torch.device) -> list[Tensor]:
@@ -1408,8 +1412,10 @@ class Progress:
         pause = self.total_steps if run.cfg.max_steps is None else run.cfg.max_steps
         self.last_step = max(self.step, min(self.total_steps, pause))
         keys = order.micro_batch_indices(self.step, self.last_step)
-        tolerance = () if may_skip is None else (self._failures, True)
-        self._batches = load_batches(dataset, keys, run.cfg.seed, run.workers, run.device, *tolerance)
+        tolerant = may_skip is not None
+        failures = self._failures if tolerant else None
+        ahead = order.micro_batches  # a step starts when all of its micro-batches are there
+        self._batches = load_batches(dataset, keys, run.cfg.seed, run.workers, run.device, failures, tolerant, ahead)
         run.cleanup.callback(self._batches.close)
         run.describe()
         self.log = Log(run, self.step, self.scored_step)

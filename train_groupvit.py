@@ -26,7 +26,7 @@ import tarfile
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -50,7 +50,7 @@ CLASS_TEMPLATES += ["a {} in a video game.", "art of the {}.", "a photo of the s
 class Config(common.RunConfig):
     # The paper's recipe. RunConfig holds the keys for hardware, logging and saving.
     batch_size: int = 4096  # pairs per optimizer step, over all processes; each is a negative for all the others
-    micro_batch_size: int = 256  # the most pairs one process holds at once; the gradient does not depend on it
+    micro_batch_size: int = 64  # the most pairs one process holds at once; the gradient does not depend on it
     epochs: int = 30  # passes over the training set
     warmup_epochs: float = 2  # of linear warm-up; the cosine starts at step 0 all the same
     lr: float = 1.6e-3  # peak learning rate
@@ -137,16 +137,19 @@ class Config(common.RunConfig):
 # Data: files
 
 REID_FILES = "{reid_raw,icfg-pedes,icfg_pedes,data_captions}.json"
-CONTEXT_FILES = "{trainval_merged.json,segmentationclasscontext}"
+COLUMNS = "image|image_name|filepath|file_name|filename|path", "caption|text|comment|title"
 # What each key looks for in a folder, in this order and in any letter case. The first pattern that matches is taken.
 KNOWN_NAMES = {
     "train_data": [REID_FILES, "{,annotations/}captions_train*.json", "*train*.tar", "*.tar", "train.?sv", "*.?sv"],
     "classification": ["imagenet_shards/*val*.tar", "imagenet/val"],
     "segmentation": [
-        CONTEXT_FILES,
+        "segmentationclasscontext",
+        "trainval_merged.json",
         "{,voc2012/,vocdevkit/voc2012/}segmentationclass",
-        "{,voc2010/,vocdevkit/voc2010/}" + CONTEXT_FILES,
-        "{annotations,stuffthingmaps*}/val2017",
+        "{,vocdevkit/}voc2010/segmentationclasscontext",
+        "{,vocdevkit/}voc2010/trainval_merged.json",
+        "annotations/val2017",
+        "stuffthingmaps*/val2017",
         "masks",
     ],
     "retrieval": [REID_FILES, "{,annotations/}captions_val*.json", "val.?sv"],
@@ -178,26 +181,34 @@ def look_in(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 def locate(cfg: Config, key: str) -> list[Path]:
     """The files or folders that one of the keys in KNOWN_NAMES stands for. All that it names must exist."""
-    value, root, paths = getattr(cfg, key), cfg.data_path, []
+    value, root, known, paths = getattr(cfg, key), cfg.data_path, KNOWN_NAMES[key], []
     if value == "auto":
         if key != "train_data" or not cfg.data:
-            return look_in(root, KNOWN_NAMES[key]) if cfg.data else []
-        value, root = cfg.data, Path()
-    patterns = filter(None, [value] if isinstance(value, str) else value)
-    for name in itertools.chain.from_iterable(map(expand_braces, map(os.path.expanduser, patterns))):
-        places = ([at / name] if (at / name).exists() else glob_in(at, name) for at in (root, Path()))
-        found = next(filter(None, places), [])
+            return look_in(root, known) if cfg.data else []
+        key, value, root = "data", cfg.data, Path()
+    patterns = [os.path.expanduser(pattern) for pattern in ([value] if isinstance(value, str) else value) if pattern]
+    for name in itertools.chain.from_iterable(map(expand_braces, patterns)):
+        found = matching(root, name) or matching(Path(), name)
         require(found, f"{key}: {root / name}: no such file or folder")
         for path in found:
-            inside = look_in(path, [*KNOWN_NAMES[key], *["*.tar"] * (key != "segmentation")]) if path.is_dir() else []
-            known = ", ".join(KNOWN_NAMES[key])
-            require(inside or path.is_file() or key == "classification", f"{key}: {path} holds none of {known}")
+            inside = look_in(path, known if key == "segmentation" else [*known, "*.tar"])
+            is_usable = inside or path.is_file() or key == "classification"
+            require(is_usable, f"{key}: {path} holds none of {', '.join(known)}")
             paths += inside or [path]
     return paths
 
 
-def glob_in(folder: Path, pattern: str) -> list[Path]:
-    return [folder / name for name in sorted(glob.glob(pattern, root_dir=folder))]
+def matching(folder: Path, pattern: str) -> list[Path]:
+    names = [pattern] if (folder / pattern).exists() else sorted(glob.glob(pattern, root_dir=folder))
+    return [folder / name for name in names]
+
+
+def is_shard(path: Path) -> bool:
+    return path.name.lower().endswith((".tar", ".tar.gz", ".tgz"))  # a compressed one is refused as such
+
+
+def require_one_dataset(key: str, paths: Sequence[Path]) -> None:
+    require(len(paths) == 1 or all(map(is_shard, paths)), f"{key}: name one of {', '.join(map(str, paths[:4]))}")
 
 
 def describe(paths: Sequence[Path]) -> str:
@@ -250,9 +261,7 @@ def read_captions(path: Path, split: str, hold_out: bool) -> list[Any]:
                 captions[names[annotation["image_id"]]].append(annotation["caption"])
         folders = [path.parent.parent / part, path.parent.parent / "images" / part, path.parent / part, *folders]
     else:
-        rows = common.read_table(
-            path, "image|image_name|filepath|file_name|filename|path", "caption|text|comment|title"
-        )
+        rows = common.read_table(path, *COLUMNS)
         require(rows is not None, f"{path}: expected a header with the columns image and caption")
         for source, row in rows or ():
             require(row["image"] and row["caption"], f"{source}: expected an image and a caption")
@@ -355,7 +364,7 @@ def open_shards(run: common.Run[Config], paths: Sequence[Path], *text_suffixes: 
 
 def read_pairs(run: common.Run[Config], paths: Sequence[Path], split: str) -> ConcatDataset[Sample]:
     """For training, a sample for each caption; for testing, one for each image."""
-    tars = [path for path in paths if path.name.lower().endswith((".tar", ".tar.gz", ".tgz"))]
+    tars = list(filter(is_shard, paths))
     parts: list[Any] = open_shards(run, tars, ".txt", ".text")
     for path in sorted(set(paths) - set(tars)):
         records = read_captions(path, split, hold_out=run.cfg.reid_split != "test")
@@ -411,7 +420,9 @@ def pack_texts(texts: Sequence[Sequence[int]], end: int) -> list[Tensor]:
     cut = [tuple(text[: text.index(end) + 1]) for text in texts]
     waiting = sorted(set(cut), key=lambda text: (len(text), text))
     length = max(64, len(waiting[-1]) if waiting else 0)
-    tokens, positions, ends = [0] * 0, [0] * 0, {}
+    tokens: list[int] = []
+    positions: list[int] = []
+    ends = {}
     shortest, longest = 0, len(waiting) - 1
     while shortest <= longest:
         room = length - len(tokens) % length
@@ -420,7 +431,8 @@ def pack_texts(texts: Sequence[Sequence[int]], end: int) -> list[Tensor]:
         elif len(waiting[shortest]) <= room:
             text, shortest = waiting[shortest], shortest + 1
         else:
-            tokens, positions = tokens + [0] * room, positions + [0] * room
+            tokens += [0] * room
+            positions += [0] * room
             continue
         tokens += text
         positions += range(len(text))
@@ -501,6 +513,9 @@ def augment(image: Image.Image, cfg: Config) -> tuple[np.ndarray, np.ndarray]:
 def centre_crop(image: Image.Image, size: Sequence[int]) -> Image.Image:
     """For 224 x 224: the short side to 256, then the middle."""
     (height, width), sides = size, image.size
+    require(
+        max(sides) <= 1000 * min(sides), f"an image of {sides[0]} x {sides[1]} pixels is past the limit of 1000 : 1"
+    )
     wanted, own = max(zip((width * 256 // 224, height * 256 // 224), sides, strict=True), key=lambda s: s[0] / s[1])
     across, down = (side * wanted // own for side in sides)
     left, top = round((across - width) / 2), round((down - height) / 2)
@@ -508,24 +523,20 @@ def centre_crop(image: Image.Image, size: Sequence[int]) -> Image.Image:
 
 
 @functools.cache
-def _gain_and_offset(device: torch.device) -> tuple[Tensor, Tensor]:
-    return 1 / (255 * torch.tensor(STD, device=device)), -torch.tensor(MEAN, device=device) / torch.tensor(STD).to(
-        device
-    )
+def pixel_statistics(device: torch.device) -> Tensor:
+    return 255 * torch.tensor([MEAN, STD], device=device)[..., None, None]
 
 
 def normalise(pixels: Tensor, erased: Tensor | None = None) -> Tensor:
     """(B, H, W, 3) from 0 to 255 -> (B, 3, H, W), with noise in the `erased` boxes (B, 4)."""
-    gain, offset = _gain_and_offset(pixels.device)
-    images = (pixels.permute(0, 3, 1, 2).contiguous().float() * gain[:, None, None]).add_(offset[:, None, None])
+    mean, std = pixel_statistics(pixels.device)
+    images = (pixels.permute(0, 3, 1, 2).contiguous().float() - mean).div_(std)
     if erased is None:
         return images
     left, top, right, bottom = erased.T[:, :, None, None, None]
-    y, x = (
-        torch.arange(images.shape[2], device=images.device)[:, None],
-        torch.arange(images.shape[3], device=images.device),
-    )
-    return torch.where(((left <= x) & (x < right)) & ((top <= y) & (y < bottom)), torch.randn_like(images), images)
+    y, x = (torch.arange(side, device=images.device) for side in images.shape[2:])
+    inside = ((left <= x) & (x < right)) & ((top <= y[:, None]) & (y[:, None] < bottom))
+    return torch.where(inside, torch.randn_like(images), images)
 
 
 @dataclass
@@ -565,17 +576,13 @@ class ClassSet:
     def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
         image, (text,), _ = self.samples[index]
         is_known = text.strip().isdecimal() and int(text) < len(self.classes)
-        require(
-            is_known,
-            f"classification: image {index} has the class {text!r:.40}, but names end at {len(self.classes) - 1}",
-        )
+        require(is_known, f"classification: image {index} has the class {text!r:.40}, which has no name")
         return np.array(centre_crop(image, self.size)), int(text)
 
 
 def read_class_set(run: common.Run[Config], paths: Sequence[Path]) -> ClassSet:
     cfg, root, folders = run.cfg, paths[0] if paths[0].is_dir() else paths[0].parent, []
     if paths[0].is_dir():
-        require(len(paths) == 1, "classification: expected one folder of class folders")
         files = [path for path in common.list_files(root) if path.suffix.lower() in common.IMAGE_SUFFIXES]
         owners = [path.relative_to(root).parts[0] if path.parent != root else "" for path in files]
         require(files and all(owners), f"classification: {root} should hold tar shards, or images in class folders")
@@ -631,7 +638,7 @@ class MaskSet:
     masks: list[Any]  # files; for Context's JSON, each image's (category, run-length code) pairs
     classes: list[str]
     labels: np.ndarray  # by the value in a mask
-    threshold: float
+    threshold: float | None
 
     def __len__(self) -> int:
         return len(self.images)
@@ -653,10 +660,9 @@ class MaskSet:
         return pixels, labels
 
 
-def read_mask_set(cfg: Config, paths: Sequence[Path]) -> MaskSet:
-    """`paths` are what KNOWN_NAMES found, so the first one's name tells the dataset."""
-    found, kind, labels = paths[0], paths[0].name.lower(), np.full(2**16, UNKNOWN, np.int16)
-    require(len({path.parent for path in paths}) == 1 or kind == "val2017", "segmentation: expected one dataset")
+def read_mask_set(cfg: Config, found: Path) -> MaskSet:
+    """`found` matched one of the KNOWN_NAMES, which tells the dataset."""
+    kind, labels = found.name.lower(), np.full(2**16, UNKNOWN, np.int16)
     require(found.is_dir() or kind.endswith(".json"), f"segmentation: {found} is a file; expected a dataset's folder")
     root = found.parent
     masks: list[Any] = []
@@ -673,9 +679,7 @@ def read_mask_set(cfg: Config, paths: Sequence[Path]) -> MaskSet:
             images = [root / "JPEGImages" / image["file_name"] for image in chosen]
             masks, labels[:] = [segments[image["image_id"]] for image in chosen], 0
     elif dataset in ("voc", "context"):
-        require(
-            dataset != "voc" or root.name != "VOC2010", f"segmentation: {root} lacks Context's trainval_merged.json"
-        )
+        require((dataset, root.name) != ("voc", "VOC2010"), f"{root} lacks Context's trainval_merged.json")
         listing = root / "ImageSets" / found.name.replace("Class", "") / "val.txt"
         images = [root / "JPEGImages" / f"{name}.jpg" for _, name in common.read_lines(listing)]
         values = np.arange(len(names))
@@ -695,15 +699,18 @@ def read_mask_set(cfg: Config, paths: Sequence[Path]) -> MaskSet:
     require(len(classes) == len(names), f"mask_names: expected {len(names)} names, as in configs/classes/{dataset}.txt")
     require(len(classes) > has_background(classes) and values.max() < 2**16, f"{given}: expected ids from 0 to 65535")
     labels[values] = np.arange(len(values))
-    threshold = cfg.background_threshold
-    return MaskSet(images, masks, classes, labels, THRESHOLDS[dataset] if threshold == "auto" else threshold)
-
-
-THRESHOLDS = {"voc": 0.95, "coco": 0.95, "context": 0.35, "": 0.95}
+    return MaskSet(images, masks, classes, labels, background_threshold(classes, cfg, dataset))
 
 
 def has_background(classes: Sequence[str]) -> bool:
     return classes[0].strip("_").lower() == "background"
+
+
+def background_threshold(classes: Sequence[str], cfg: Config, dataset: str = "") -> float | None:
+    """None if the classes have no background."""
+    if not has_background(classes):
+        return None
+    return (0.35 if dataset == "context" else 0.95) if cfg.background_threshold == "auto" else cfg.background_threshold
 
 
 def read_test_sets(run: common.Run[Config], tokenizer: common.ClipTokenizer) -> list[Any]:
@@ -711,11 +718,12 @@ def read_test_sets(run: common.Run[Config], tokenizer: common.ClipTokenizer) -> 
     split = cfg.reid_split if cfg.reid_split != "auto" else "val" if run.training else "test"
     readers: dict[str, Callable[[list[Path]], Any]] = {
         "classification": lambda paths: read_class_set(run, paths),
-        "segmentation": lambda paths: read_mask_set(cfg, paths),
+        "segmentation": lambda paths: read_mask_set(cfg, paths[0]),
         "retrieval": lambda paths: RetrievalSet(read_pairs(run, paths, split), tokenizer, cfg),
     }
     for key, read in readers.items():
         if paths := locate(cfg, key):
+            require_one_dataset(key, paths)
             sets.append(read(paths))
         print0(f"{key}: " + (f"{len(sets[-1])} images in {describe(paths)}" if paths else "no test set"))
     return sets
@@ -772,6 +780,10 @@ class Block(nn.Module):
         return torch.addcmul(x, branch, F.dropout(x.new_ones(len(x), 1, 1), self.drop_path))
 
 
+def gumbel_like(x: Tensor) -> Tensor:
+    return -(-torch.rand_like(x).clamp_(min=1e-20).log()).log()
+
+
 class Grouping(nn.Module):
     """Assigns each token to one group, and makes a token of each group (Eq. 3 to 5)."""
 
@@ -779,9 +791,8 @@ class Grouping(nn.Module):
         super().__init__()
         width, self.heads, self.gumbel = cfg.width, cfg.heads, cfg.gumbel
         self.mixer = TokenMixer(width, cfg.group_tokens[stage], cfg.groups[stage])
-        self.token_norm, self.group_norm, self.look_mlp_norm, self.look_norm, self.mlp_norm = (
-            nn.LayerNorm(width) for _ in range(5)
-        )
+        self.token_norm, self.group_norm, self.mlp_norm = (nn.LayerNorm(width) for _ in range(3))
+        self.look_mlp_norm, self.look_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.look_q, self.look_k, self.look_v, self.look_out = (nn.Linear(width, width) for _ in range(4))
         self.assign_q, self.assign_k, self.assign_v, self.assign_out = (nn.Linear(width, width) for _ in range(4))
         self.look_mlp, self.mlp = Mlp(width, 4 * width, width), Mlp(width, 4 * width, width)
@@ -795,16 +806,12 @@ class Grouping(nn.Module):
         q, k = self.assign_q(groups).float(), self.assign_k(x).float()
         with common.full_precision(x.device):  # half precision would make ties
             logits = q @ k.mT / math.sqrt(x.shape[2])
-            noisy = logits - (-torch.rand_like(logits).clamp_(min=1e-20).log()).log() if self.noisy else logits
-            soft = noisy.softmax(1)
+            noise = gumbel_like(logits) if self.training and self.gumbel else 0
+            soft = (logits + noise).softmax(1)
             hard = torch.zeros_like(soft).scatter_(1, soft.max(1, keepdim=True).indices, 1) + (soft - soft.detach())
             weights = hard / (hard.sum(2, keepdim=True) + 1)
         groups = groups + self.assign_out(weights @ self.assign_v(x))
         return groups + self.mlp(self.mlp_norm(groups)), logits
-
-    @property
-    def noisy(self) -> bool:
-        return self.training and self.gumbel
 
 
 class Stage(nn.Module):
@@ -840,11 +847,9 @@ class ImageEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         """(B, 3, H, W) -> the last groups' features (B, G, E), and each grouping's logits (B, G, S)."""
-        patches = images.unfold(2, self.patch, self.patch).unfold(
-            3, self.patch, self.patch
-        )  # (B, 3, rows, columns, ...)
-        x = patches.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)
-        x = F.linear(x, self.patches.weight.flatten(1), self.patches.bias)  # the convolution, several times faster
+        patches = images.unfold(2, self.patch, self.patch).unfold(3, self.patch, self.patch)
+        x = patches.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)  # (B, S, pixels)
+        x = F.linear(x, self.patches.weight.flatten(1), self.patches.bias)  # the convolution, as a product
         x = self.first_norm(x.float()) + self.positions_for(patches.shape[2:4])
         group_tokens, assignments = None, []
         for stage in self.stages[:-1]:
@@ -1026,10 +1031,7 @@ def load_model(cfg: Config, checkpoint: Mapping[str, Any], source: object) -> Gr
         require_transformers_settings(checkpoint["config.json"], cfg, source)
     if not common.is_ours(checkpoint):
         state = {common.rename(name, RENAMES): tensor for name, tensor in state.items() if "position_ids" not in name}
-        state = {
-            name: tensor.squeeze(2) if name.startswith("head.") and tensor.ndim == 3 else tensor
-            for name, tensor in state.items()
-        }
+        state |= {name: state[name].squeeze(2) for name in state if name.startswith("head.") and state[name].ndim == 3}
         common.join_qkv(state, source)
     require("encoders.text.tokens" in state, f"{source}: holds no GroupViT")
     scale = state.pop("head.multi_label_logit_scale", torch.tensor(math.log(1 / 0.07)))
@@ -1066,9 +1068,8 @@ def contrastive_loss(images: Tensor, texts: Tensor, rows: slice) -> Tensor:
 
 
 def scoring_precision(run: common.Run[Config]) -> torch.dtype:
-    if run.cfg.precision != "auto":
-        return run.dtype
-    return torch.float16 if run.device.type == "cuda" else torch.float32  # the paper's scores are from fp16
+    """Half precision flips some assignments, which moves a score by up to several points."""
+    return torch.float32 if run.cfg.precision == "auto" else run.dtype
 
 
 def own_share(rows: Any) -> Any:
@@ -1091,10 +1092,7 @@ class ZeroShot:
     model: GroupViT
     tokenizer: common.ClipTokenizer
     cfg: Config
-
-    def __post_init__(self) -> None:
-        given = {key: getattr(self.cfg, key) for key in ("class_templates", "mask_templates")}
-        self.templates = {key: common.read_templates(key, v) if v else CLASS_TEMPLATES for key, v in given.items()}
+    templates: dict[str, list[str]]  # by their key in the config
 
     def embed_classes(self, classes: Sequence[str], key: str) -> Tensor:
         """(C, D), of unit length. Unlike CLIP, the authors average over the templates before they normalise."""
@@ -1107,6 +1105,17 @@ class ZeroShot:
 
     def embed_mask_classes(self, classes: Sequence[str]) -> Tensor:
         return self.embed_classes(classes[has_background(classes) :], "mask_templates")
+
+
+def read_templates(cfg: Config, checkpoint: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Our checkpoint carries those that it was made with, so that it needs no other file."""
+    templates, saved = {}, checkpoint["config"] if common.is_ours(checkpoint) else {}
+    for key, value in (("class_templates", cfg.class_templates), ("mask_templates", cfg.mask_templates)):
+        if saved.get(key) == value and not os.path.isfile(value):
+            templates[key] = checkpoint["templates"][key]
+        else:
+            templates[key] = common.read_templates(key, value) if value else CLASS_TEMPLATES
+    return templates
 
 
 def class_logits(model: GroupViT, embeddings: Tensor, classes: Tensor) -> Tensor:
@@ -1189,9 +1198,8 @@ def pixel_scores(
     boxes = [(..., slice(top, top + window), slice(left, left + window)) for top, left in itertools.product(*starts)]
     windows = torch.cat([image[box] for box in boxes])
     features, assignments = model.encoders.image(windows)
-    owners = enlarged_argmax(
-        group_maps(assignments, windows.shape[2] // model.encoders.image.patch)[-1], windows.shape[2:]
-    )
+    soft = group_maps(assignments, windows.shape[2] // model.encoders.image.patch)[-1]
+    owners = enlarged_argmax(soft, windows.shape[2:])  # (windows, height, width): each pixel's group
     pooled, logits = (class_logits(model, model.head.image(x), classes) for x in (features.mean(1, True), features))
     nearest = pooled.topk(min(5, len(classes))).indices
     among_nearest = (logits + torch.full_like(pooled, -math.inf).scatter_(2, nearest, 0)).softmax(2)
@@ -1202,8 +1210,8 @@ def pixel_scores(
         scores = torch.cat([best < best.amax(1, keepdim=True).clamp(max=threshold), scores], dim=2)
     labels = scores.flatten(0, 1).any(0).nonzero()[:, 0]
     total, count = image.new_zeros(1, len(labels), *image.shape[2:]), image.new_zeros(image.shape[2:])
-    for box, table, owner in zip(boxes, scores[..., labels], owners, strict=True):
-        total[box] += table.T.contiguous().gather(1, owner.view(1, -1).expand(len(labels), -1)).unflatten(1, owner.shape)
+    for box, table, owner in zip(boxes, scores[..., labels].mT.contiguous(), owners, strict=True):
+        total[box] += table.gather(1, owner.view(1, -1).expand(len(table), -1)).unflatten(1, owner.shape)
         count[box] += 1
     return labels, total.div_(count)
 
@@ -1223,27 +1231,23 @@ def count_overlap(predicted: Tensor, truth: Tensor, classes: int) -> Tensor:
 
 
 def score_segmentation(run: common.Run[Config], zero_shot: ZeroShot, test: MaskSet) -> dict[str, float]:
-    classes, counts = zero_shot.embed_mask_classes(test.classes), []
+    classes, count = zero_shot.embed_mask_classes(test.classes), len(test.classes)
+    counts, objects = torch.zeros(2, count, dtype=torch.int64, device=run.device), 0
     sheet: list[np.ndarray] = []
-    threshold, has_objects = test.threshold if has_background(test.classes) else None, []
     with common.autocast(run.device, scoring_precision(run)):
         for _, (pixels, truth) in run.test_batches(test, size=1):
-            predicted = segment(zero_shot, pixels, classes, threshold)
-            counts.append(count_overlap(predicted, truth[0], len(test.classes))[None])
-            has_objects.append((truth > 0).any()[None])
+            predicted = segment(zero_shot, pixels, classes, test.threshold)
+            counts += count_overlap(predicted, truth[0], count)
+            objects += bool(truth.max() > 0)
             if common.is_main_process() and len(sheet) < 4:
                 sheet.append(draw_masks(zero_shot, pixels, test.classes, [predicted, truth[0]], width=256))
-    require(
-        gather_rows(has_objects, run.device).any(), "segmentation: the masks hold only 0, and 255, which is ignored"
-    )
+    require(any(common.gather_objects(objects)), "segmentation: the masks hold only 0, and 255, which is ignored")
     if sheet:
         Image.fromarray(np.vstack(sheet)).save(run.output / "evaluation.png", compress_level=1)
-    intersection, union = gather_rows(counts, run.device).sum(0).double()
+    intersection, union = gather_rows([counts[None]], run.device).sum(0).double()
     ious = 100 * intersection / union  # NaN where a class is neither present nor predicted
-    names = [name if test.classes.count(name) == 1 else f"{name}_{n}" for n, name in enumerate(test.classes)]
-    return {"miou": ious.nanmean().item()} | {
-        f"iou_{name}": iou for name, iou in zip(names, ious.tolist(), strict=True)
-    }
+    names = [f"iou_{name}" + f"_{n}" * (test.classes.count(name) > 1) for n, name in enumerate(test.classes)]
+    return {"miou": ious.nanmean().item()} | dict(zip(names, ious.tolist(), strict=True))
 
 
 # For each kind of test set: what scores it, and the scores that are shown. The first of them earns a best_*.pt.
@@ -1311,15 +1315,14 @@ def predict(run: common.Run[Config], zero_shot: ZeroShot, files: Sequence[Path],
     for path in files:
         require(path.is_file(), f"{path}: no such file")
     classes, mask_classes = zero_shot.embed_classes(objects, "class_templates"), zero_shot.embed_mask_classes(names)
-    threshold, results = THRESHOLDS[""] if cfg.background_threshold == "auto" else cfg.background_threshold, []
+    results = []
     with common.autocast(run.device, scoring_precision(run)):
         for number, path in own_share(list(enumerate(files))):
             image = common.read_image(path)
-            pixels, crop = (
-                torch.tensor(np.array(x)[None]).to(run.device) for x in (image, centre_crop(image, cfg.image_size))
-            )
+            crop = torch.tensor(np.array(centre_crop(image, cfg.image_size))[None], device=run.device)
+            pixels = torch.tensor(np.array(image)[None], device=run.device)
             shares = class_logits(model, model.embed_images(normalise(crop)), classes)[0].softmax(0).tolist()
-            labels = segment(zero_shot, pixels, mask_classes, threshold if has_background(names) else None)
+            labels = segment(zero_shot, pixels, mask_classes, background_threshold(names, cfg))
             mask, picture = (run.output / f"{kind}_{number}_{path.stem[:100]}.png" for kind in ("mask", "groups"))
             save_mask(mask, labels.cpu().numpy(), names)
             Image.fromarray(draw_masks(zero_shot, pixels, names, [labels], width=448)).save(picture, compress_level=1)
@@ -1400,6 +1403,7 @@ def read_training_set(run: common.Run[Config], tokenizer: common.ClipTokenizer) 
         tested = [*locate(cfg, "classification"), *locate(cfg, "retrieval")]
         paths = [path for path in paths if path not in tested or look_in(path.parent, [REID_FILES]) == [path]]
         require(paths, f"data: {cfg.data} holds only test files; to train on them, name them in train_data")
+        require_one_dataset("train_data", paths)
     samples, templates = read_pairs(run, paths, "train"), cfg.prompt_templates or str(CONFIGS / "clip_templates.txt")
     print0(f"train_data: {len(samples)} pairs in {describe(paths)}")
     stretch = min(max(min(cfg.batch_size, len(samples)) // 8, 1), 64) if isinstance(samples.datasets[0], Shard) else 1
@@ -1413,7 +1417,8 @@ def train(run: common.Run[Config], zero_shot: ZeroShot) -> None:
     ema = common.EMA(model, cfg.ema_decay) if cfg.ema else None
     optimizer = build_optimizer(model, cfg)
     updater = common.Updater(model.encoders, optimizer, run.dtype, cfg.max_grad_norm, cfg.compile, model.head)
-    may_skip, extra = math.ceil(cfg.max_unreadable * len(dataset)), {"tokenizer": tokenizer.definition}
+    may_skip = math.ceil(cfg.max_unreadable * len(dataset))
+    extra = {"tokenizer": tokenizer.definition, "templates": zero_shot.templates}
     progress = common.Progress(run, dataset, model, updater, ema, may_skip=may_skip, extra=extra, stretch=stretch)
     order = progress.order
     for _ in progress.epochs():
@@ -1424,7 +1429,7 @@ def train(run: common.Run[Config], zero_shot: ZeroShot) -> None:
             if ema:
                 ema.update()
         if tests and progress.evaluation_due():
-            averaged = evaluate(run, ZeroShot(ema.module, tokenizer, cfg), tests) if ema else {}
+            averaged = evaluate(run, replace(zero_shot, model=ema.module), tests) if ema else {}
             scores = evaluate(run, zero_shot, tests) | {f"ema_{name}": value for name, value in averaged.items()}
             shown = itertools.product(["", "ema_"][: 1 + cfg.ema], (EVALUATIONS[type(test)][1] for test in tests))
             progress.record(scores, highest=[[prefix + name for name in names] for prefix, names in shown])
@@ -1454,7 +1459,7 @@ def build_model(run: common.Run[Config]) -> ZeroShot:
     require(
         tokenizer.size == len(model.encoders.text.tokens), f"tokenizer: its {tokenizer.size} tokens are not the model's"
     )
-    return ZeroShot(model.to(run.device), tokenizer, cfg)
+    return ZeroShot(model.to(run.device), tokenizer, cfg, read_templates(cfg, checkpoint))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

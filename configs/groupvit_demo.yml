@@ -6,11 +6,11 @@ train_data: train-{000000..000003}.tar
 classification: val
 batch_size: 32
 lr_batch_size: 32
-epochs: 12
+epochs: 16
 warmup_epochs: 1
-lr: 3e-3
+lr: 6e-3
 multi_label: 2
-eval_every: 3
+eval_every: 4
 log_every: 200
 image_size: [64, 64]
 patch: 8

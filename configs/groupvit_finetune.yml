@@ -1,7 +1,6 @@
 # A starting point for your own pairs, with --weights. It is no published recipe, and has not been tuned.
 # Only the projectors: --opts 'freeze=[encoders.*]'
 batch_size: 256
-micro_batch_size: 64
 lr_batch_size: 256
 epochs: 10
 warmup_epochs: 1

@@ -135,5 +135,5 @@ def bench(args, folder):
     seconds = bench_step(model, dataset, size, device, dtype, ceiling)
     if importlib.util.find_spec("transformers"):
         report("bare step against transformers'", transformers_seconds_a_pair(size, device, dtype) / seconds, "x")
-    bench_scoring(groupvit.ZeroShot(model, tokenizer, cfg), size, device, dtype)
+    bench_scoring(groupvit.ZeroShot(model, tokenizer, cfg, groupvit.read_templates(cfg, {})), size, device, dtype)
     bench_commands(data, folder / "run", size, args.opts)

@@ -106,7 +106,11 @@ def test_a_folders_test_files_are_not_trained_on(tmp_path):
         {"p.jpg": picture(), "all.csv": "image,caption\np.jpg,a\np.jpg,b", "val.csv": "image,caption\np.jpg,c"},
     )
     assert training_pairs(tmp_path) == [(0, "a"), (0, "b")]
+    (tmp_path / "test.csv").touch()
+    with pytest.raises(UserError, match=r"train_data: name one of .*all\.csv, .*test\.csv"):
+        training_pairs(tmp_path)
     (tmp_path / "all.csv").unlink()
+    (tmp_path / "test.csv").unlink()
     with pytest.raises(UserError, match="only test files"):
         training_pairs(tmp_path)
 

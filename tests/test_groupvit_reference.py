@@ -1,5 +1,6 @@
 """train_groupvit.py against the outputs of the authors' code; see reference/groupvit/README.md."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -45,7 +46,7 @@ def tokenizer():
 
 @pytest.fixture(scope="module")
 def zero_shot(model, tokenizer):
-    return groupvit.ZeroShot(model, tokenizer, config())
+    return groupvit.ZeroShot(model, tokenizer, config(), groupvit.read_templates(config(), {}))
 
 
 def test_size(model):
@@ -153,8 +154,8 @@ def test_classes(zero_shot):
         ("seg_resized_035", "portrait.png", 0.35, 448),
     ],
 )
-def test_masks(model, tokenizer, name, image, threshold, window):
-    zero_shot = groupvit.ZeroShot(model, tokenizer, config(f"window={window}"))
+def test_masks(zero_shot, name, image, threshold, window):
+    zero_shot = dataclasses.replace(zero_shot, cfg=config(f"window={window}"))
     labels = groupvit.segment(
         zero_shot, read_pixels(image), zero_shot.embed_mask_classes(TEXTS["seg_classes"]), threshold
     )
