@@ -1166,13 +1166,26 @@ def score_retrieval(run: common.Run[Config], zero_shot: ZeroShot, test: Retrieva
     return retrieval_scores(*(gather_rows([result[part] for result in results], run.device) for part in range(4)))
 
 
+def resize_like_opencv(pixels: Tensor, height: int, width: int) -> Tensor:
+    """(1, H, W, 3) uint8, bilinear without antialiasing, in OpenCV's fixed point. One grey level can move a group."""
+
+    def weighted_neighbours(x: Tensor, axis: int, count: int) -> list[Tensor]:
+        last, shape = x.shape[axis] - 1, (-1, *[1] * (3 - axis))
+        places = ((torch.arange(count, device=x.device).double() + 0.5) * (x.shape[axis] / count) - 0.5).float()
+        before, weight = places.floor().long(), (2048 * (places - places.floor())).round().int().view(shape)
+        neighbours = (x.index_select(axis, index.clamp(0, last)) for index in (before, before + 1))
+        return [values * share for values, share in zip(neighbours, (2048 - weight, weight), strict=True)]
+
+    left, right = weighted_neighbours(pixels.int(), 2, width)
+    above, below = weighted_neighbours((left + right) >> 4, 1, height)
+    return ((above >> 16) + (below >> 16) + 2) >> 2
+
+
 def scale_for_masks(pixels: Tensor, cfg: Config) -> Tensor:
-    """(1, H, W, 3) uint8 -> normalised, at the size for segmentation. Like OpenCV, it does not antialias."""
+    """(1, H, W, 3) uint8 -> normalised, at the size for segmentation."""
     sides = pixels.shape[1:3]
     factor = min(cfg.mask_size / min(sides), cfg.mask_size * 2048 / 448 / max(sides))
-    size = [max(int(side * factor + 0.5), cfg.patch) for side in sides]
-    scaled = F.interpolate(pixels.permute(0, 3, 1, 2).contiguous().float(), size, mode="bilinear")
-    return normalise(scaled.add_(0.5).floor_().permute(0, 2, 3, 1))
+    return normalise(resize_like_opencv(pixels, *(max(int(side * factor + 0.5), cfg.patch) for side in sides)))
 
 
 def group_maps(assignments: Sequence[Tensor], rows: int) -> list[Tensor]:

@@ -208,11 +208,15 @@ def test_published_recipes(name, shards, prompts):
     assert (cfg.batch_size, cfg.epochs, cfg.max_grad_norm, cfg.min_crop_area, cfg.erase) == (4096, 30, 5, 0.08, 0.25)
 
 
-def test_a_checkpoint_of_format_1_opens(tmp_path):
+def test_a_checkpoint_of_format_1_opens(scenes, tmp_path):
+    """format_1.pt stays as it was written: later code has to read it."""
+    places = f"data={scenes}", f"index_folder={tmp_path}"
+    call("--resume", REFERENCE / "format_1.pt", "--output", tmp_path, "--opts", *places)
+    assert [row["step"] for row in log(tmp_path)] == [6, 6]
     given = "--predict", REFERENCE / "scene.png", "--classes", "tree", "box", "--output", tmp_path
     call(*given, "--weights", REFERENCE / "format_1.pt", "--opts", "precision=fp32")
     (result,) = json.loads((tmp_path / "predictions.json").read_text())
-    assert result["probabilities"]["tree"] == pytest.approx(0.5, abs=1e-4)
+    assert result["probabilities"]["tree"] == pytest.approx(0.46466, abs=1e-4)
 
 
 def test_the_demo_learns_all_three_tasks(tmp_path):
@@ -231,7 +235,7 @@ def test_real_pairs_are_learned_and_voc_is_scored(pairs, tmp_path):
     hub_file("tokenizer.json")
     data = [f"data={SHARED / 'data/captions'}", f"train_data={pairs}", f"retrieval={pairs}", "classification="]
     places = [f"segmentation={SHARED / 'data/voc'}", f"tokenizer={HUB_MODEL}", f"index_folder={tmp_path}"]
-    recipe = ["freeze=[]", "min_crop_area=0.7", "eval_every=1000", f"epochs={200 if pairs.endswith('tar') else 80}"]
+    recipe = ["freeze=[]", "min_crop_area=0.4", "lr=2e-3", "eval_every=1000", "epochs=240"]
     call("--config", ROOT / "configs/groupvit_demo.yml", "--output", tmp_path, "--opts", *data, *places, *recipe)
     assert metrics(tmp_path)["rank1"] > 90
     assert sum(name.startswith("iou_") and value is not None for name, value in metrics(tmp_path).items()) == 21

@@ -416,6 +416,12 @@ def test_operations(name, m, expected):
     assert np.asarray(image)[0, :, 0].tolist() == expected
 
 
+def test_resizing_gives_opencvs_grey_levels():
+    pixels = torch.tensor([[0, 255], [77, 13]], dtype=torch.uint8)[None, ..., None].expand(-1, -1, -1, 3)
+    from_opencv = [[0, 25, 127, 229, 255], [39, 48, 86, 124, 134], [77, 71, 45, 19, 13]]
+    assert groupvit.resize_like_opencv(pixels, 3, 5)[0, ..., 0].tolist() == from_opencv
+
+
 def test_erasing():
     torch.manual_seed(0)
     pixels = torch.full((2, 50, 80, 3), 255, dtype=torch.uint8)

@@ -133,7 +133,7 @@ def test_pixels():
     check("e2e_pixels", groupvit.normalise(torch.tensor(np.stack(crops)))[..., ::16, ::16], 1e-4)
     scaled = groupvit.scale_for_masks(read_pixels("wide.png"), config())[0]
     check("seg_input_shape", scaled.shape, 0)
-    check("seg_input_pixels", scaled[:, ::12, ::12], 0.02)
+    check("seg_input_pixels", scaled[:, ::12, ::12], 1e-5)  # 0.02 would allow a grey level
 
 
 def test_classes(zero_shot):
