@@ -819,7 +819,7 @@ def load_batches(
         elif failures:
             raise UserError(next(iter(failures.values())))
         # A tensor from a worker keeps a file open until it is copied, and a step may hold hundreds of batches.
-        yield [tensor.clone() for tensor in batch] if batch and workers and device.type == "cpu" else batch
+        yield copy.deepcopy(batch) if workers and device.type == "cpu" else batch
 
 
 def to_device(batch: Iterable[Tensor], device: torch.device) -> list[Tensor]:
