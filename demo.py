@@ -294,7 +294,7 @@ TASKS: dict[str, tuple[Callable[[Path], None], dict[str, str]]] = {
         write_scenes,
         {
             "top1": f"Classification: top-1 accuracy in % (chance is {100 / len(THINGS):.1f})",
-            "miou": "Segmentation, learned from captions alone: mIoU in % (background everywhere scores 11.0)",
+            "miou": "Segmentation, learned from captions alone: mIoU in % (background everywhere scores 10.8)",
             "rank1": "Search by caption: Rank-1 in % (chance is 3.3)",
         },
     ),

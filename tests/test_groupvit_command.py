@@ -225,7 +225,7 @@ def test_the_demo_learns_all_three_tasks(tmp_path):
     cfg = config(f"data={tmp_path / 'data/groupvit_demo'}", name="groupvit_demo")
     truths = [torch.tensor(labels) for _, labels in groupvit.read_mask_set(cfg, cfg.data_path / "masks")]
     intersection, union = sum(groupvit.count_overlap(torch.zeros_like(truth), truth, 7) for truth in truths)
-    assert 100 * (intersection / union).mean() == pytest.approx(11.0, abs=0.05)  # as the demo says
+    assert 100 * (intersection / union).mean() == pytest.approx(10.8, abs=0.05)  # as the demo says
     assert scores["top1"] > 35 and scores["rank1"] > 30 and scores["miou"] > 20
 
 
