@@ -214,9 +214,9 @@ def list_files(folder: Path) -> list[Path]:
 
 
 @contextlib.contextmanager
-def atomic_write(path: Path) -> Iterator[typing.BinaryIO]:
-    """Whatever happens, `path` keeps its old content or has all of the new."""
-    partial = path.with_name(f".{path.name}.partial")
+def atomic_write(path: Path, shared: bool = False) -> Iterator[typing.BinaryIO]:
+    """Whatever happens, `path` keeps its old content or has all of the new. Others may be writing a `shared` one."""
+    partial = path.with_name(f".{path.name}{os.urandom(8).hex() if shared else ''}.partial")
     with blame(path, OSError):
         try:
             with partial.open("wb") as file:
@@ -489,6 +489,20 @@ def gather_objects(value: T) -> list[T]:
     if len(values) > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def own_share(rows: Any) -> Any:
+    """This rank's part of a sequence or a tensor. The ranks' parts, in order, make the whole."""
+    ranks, rank = get_world_size(), get_rank()
+    return rows[math.ceil(len(rows) * rank / ranks) : math.ceil(len(rows) * (rank + 1) / ranks)]
+
+
+def gather_rows(parts: Sequence[Tensor], device: torch.device) -> Tensor:
+    """A model's outputs from all ranks, of which some may have none."""
+    ranks = gather_objects([torch.cat(list(parts)).cpu()] if parts else [])
+    rows = torch.cat(list(itertools.chain(*ranks)))
+    require(rows.isfinite().all(), "the model's output is not finite; try precision=fp32")
+    return rows.to(device)
 
 
 class _Gather(torch.autograd.Function):
@@ -1285,7 +1299,7 @@ class Run(typing.Generic[ConfigT]):
 
         Given `unreadable`, samples that cannot be read are left out. At the end it holds the reasons of all ranks.
         """
-        indices = np.array_split(np.arange(len(dataset)), get_world_size())[get_rank()].tolist()
+        indices = list(own_share(range(len(dataset))))
         size = size or self.cfg.micro_batch_size
         keys = [(0, indices[start : start + size]) for start in range(0, len(indices), size)]
         batches = load_batches(dataset, keys, self.cfg.seed, min(self.workers, len(keys)), self.device, unreadable)

@@ -23,7 +23,6 @@ import os
 import random
 import re
 import tarfile
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -314,11 +313,8 @@ class Shard:
         require(has_pairs, f"{self.path}: holds no image with a {' or '.join(self.text_suffixes)} of the same name")
         with common.blame(f"index_folder: {self.index.parent}", OSError):
             self.index.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self.index.parent, delete=False) as partial:  # other runs may write it
+            with common.atomic_write(self.index, shared=True) as partial:
                 partial.write(np.array(list(map(tuple, rows)), INDEX_ROW).tobytes())
-                partial.flush()
-                os.fsync(partial.fileno())
-            os.replace(partial.name, self.index)
 
     def __len__(self) -> int:
         return self.index.stat().st_size // INDEX_ROW.itemsize
@@ -1072,19 +1068,6 @@ def scoring_precision(run: common.Run[Config]) -> torch.dtype:
     return torch.float32 if run.cfg.precision == "auto" else run.dtype
 
 
-def own_share(rows: Any) -> Any:
-    ranks, rank = common.get_world_size(), common.get_rank()
-    return rows[len(rows) * rank // ranks : len(rows) * (rank + 1) // ranks]
-
-
-def gather_rows(parts: Sequence[Tensor], device: torch.device) -> Tensor:
-    """The rows of all ranks, of which some may have none."""
-    ranks = common.gather_objects([torch.cat(list(parts)).cpu()] if parts else [])
-    rows = torch.cat(list(itertools.chain(*ranks)))
-    require(rows.isfinite().all(), "the model's output is not finite; try precision=fp32")
-    return rows.to(device)
-
-
 @dataclass
 class ZeroShot:
     """A model with what it needs to read class names. All ranks must call its methods together."""
@@ -1097,10 +1080,11 @@ class ZeroShot:
     def embed_classes(self, classes: Sequence[str], key: str) -> Tensor:
         """(C, D), of unit length. Unlike CLIP, the authors average over the templates before they normalise."""
         device, templates = self.model.head.logit_scale.device, self.templates[key]
-        texts = own_share([template.replace("{}", name) for name in classes for template in templates])
+        texts = common.own_share([template.replace("{}", name) for name in classes for template in templates])
         ids = [tokenize(text, self.tokenizer, self.cfg.text_length) for text in texts]
         batches = (pack_texts(ids[start : start + 512], self.tokenizer.end) for start in range(0, len(ids), 512))
-        embeddings = gather_rows([self.model.embed_texts(*common.to_device(b, device)) for b in batches], device)
+        own = [self.model.embed_texts(*common.to_device(batch, device)) for batch in batches]
+        embeddings = common.gather_rows(own, device)
         return F.normalize(embeddings.unflatten(0, (len(classes), -1)).mean(1), dim=1)
 
     def embed_mask_classes(self, classes: Sequence[str]) -> Tensor:
@@ -1133,7 +1117,7 @@ def score_classification(run: common.Run[Config], zero_shot: ZeroShot, test: Cla
             ranks = (logits.argsort(dim=1, descending=True, stable=True) == labels[:, None]).int().argmax(1)
             losses = F.cross_entropy(logits, labels, reduction="none")
             results.append(torch.stack([100.0 * (ranks < 1), 100.0 * (ranks < 5), losses], dim=1))
-    means = gather_rows(results, run.device).double().mean(0).tolist()
+    means = common.gather_rows(results, run.device).double().mean(0).tolist()
     return dict(zip(("top1", "top5", "val_loss"), means, strict=True))
 
 
@@ -1151,9 +1135,9 @@ def rank_gallery(similarity: Tensor, query_ids: Tensor, gallery_ids: Tensor) -> 
 def retrieval_scores(queries: Tensor, query_ids: Tensor, gallery: Tensor, gallery_ids: Tensor) -> dict[str, float]:
     """Ranks divide the queries, and take a few at a time."""
     at_once = math.ceil(2**22 / len(gallery))
-    pieces = zip(own_share(queries).split(at_once), own_share(query_ids).split(at_once), strict=True)
+    pieces = zip(common.own_share(queries).split(at_once), common.own_share(query_ids).split(at_once), strict=True)
     results = [rank_gallery(piece @ gallery.T, ids, gallery_ids) for piece, ids in pieces]
-    means = gather_rows(results, gallery.device).mean(0).tolist()
+    means = common.gather_rows(results, gallery.device).mean(0).tolist()
     return dict(zip(("rank1", "rank5", "rank10", "map", "minp"), means, strict=True))
 
 
@@ -1163,7 +1147,8 @@ def score_retrieval(run: common.Run[Config], zero_shot: ZeroShot, test: Retrieva
         for _, (pixels, identities, owners, *texts) in run.test_batches(test):
             embeddings = model.embed_texts(*texts), model.embed_images(normalise(pixels))
             results.append([F.normalize(embeddings[0]), owners, F.normalize(embeddings[1]), identities])
-    return retrieval_scores(*(gather_rows([result[part] for result in results], run.device) for part in range(4)))
+    gathered = (common.gather_rows([result[part] for result in results], run.device) for part in range(4))
+    return retrieval_scores(*gathered)
 
 
 def resize_like_opencv(pixels: Tensor, height: int, width: int) -> Tensor:
@@ -1257,7 +1242,7 @@ def score_segmentation(run: common.Run[Config], zero_shot: ZeroShot, test: MaskS
     require(any(common.gather_objects(objects)), "segmentation: the masks hold only 0, and 255, which is ignored")
     if sheet:
         Image.fromarray(np.vstack(sheet)).save(run.output / "evaluation.png", compress_level=1)
-    intersection, union = gather_rows([counts[None]], run.device).sum(0).double()
+    intersection, union = common.gather_rows([counts[None]], run.device).sum(0).double()
     ious = 100 * intersection / union  # NaN where a class is neither present nor predicted
     names = [f"iou_{name}" + f"_{n}" * (test.classes.count(name) > 1) for n, name in enumerate(test.classes)]
     return {"miou": ious.nanmean().item()} | dict(zip(names, ious.tolist(), strict=True))
@@ -1330,7 +1315,7 @@ def predict(run: common.Run[Config], zero_shot: ZeroShot, files: Sequence[Path],
     classes, mask_classes = zero_shot.embed_classes(objects, "class_templates"), zero_shot.embed_mask_classes(names)
     results = []
     with common.autocast(run.device, scoring_precision(run)):
-        for number, path in own_share(list(enumerate(files))):
+        for number, path in common.own_share(list(enumerate(files))):
             image = common.read_image(path)
             crop = torch.tensor(np.array(centre_crop(image, cfg.image_size))[None], device=run.device)
             pixels = torch.tensor(np.array(image)[None], device=run.device)
