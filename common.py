@@ -39,6 +39,7 @@ import zipfile
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from datetime import timedelta
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
@@ -48,6 +49,7 @@ import torch.distributed as dist
 import yaml
 from PIL import Image, ImageOps
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import reduce_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, default_collate
 from tqdm import tqdm
@@ -491,6 +493,18 @@ def gather_objects(value: T) -> list[T]:
     return values
 
 
+@contextlib.contextmanager
+def main_process_first() -> Iterator[None]:
+    """The other ranks enter when rank 0 has left, and find what it has cached."""
+    if not is_main_process():
+        gather_objects(None)
+    try:
+        yield
+    finally:
+        if is_main_process():
+            gather_objects(None)
+
+
 def own_share(rows: Any) -> Any:
     """This rank's part of a sequence or a tensor. The ranks' parts, in order, make the whole."""
     ranks, rank = get_world_size(), get_rank()
@@ -723,17 +737,26 @@ def seed_device(device: torch.device, *key: object) -> None:
 class Order:
     """Which samples each step takes. The seed and the step decide; ranks and micro-batches only divide them up.
 
-    As in the papers, an epoch leaves out the samples, different each time, that do not fill a last batch. Where each
-    `group` of neighbours in a batch is mixed, a micro-batch loads whole groups, and `rows` says which part is its own.
-    A `stretch` of neighbours in the dataset is shuffled as one, so that it is read in sequence.
+    An epoch leaves out the samples, different each time, that do not fill a last batch, unless it is to `keep_rest`.
+    Where each `group` of neighbours in a batch is mixed, a micro-batch loads whole groups, and `rows` says which part
+    is its own. A `stretch` of neighbours in the dataset is shuffled as one, so that it is read in sequence. A batch
+    serves `repeats` steps in a row.
     """
 
     def __init__(
-        self, samples: int, cfg: RunConfig, rank: int = 0, world_size: int = 1, group: int = 1, stretch: int = 1
+        self,
+        samples: int,
+        cfg: RunConfig,
+        rank: int = 0,
+        world_size: int = 1,
+        group: int = 1,
+        stretch: int = 1,
+        repeats: int = 1,
+        keep_rest: bool = False,
     ) -> None:
-        self.samples, self.seed, self.stretch = samples, cfg.seed, stretch
+        self.samples, self.seed, self.stretch, self.repeats = samples, cfg.seed, stretch, repeats
         self.batch_size = min(cfg.batch_size, samples)
-        self.steps_per_epoch = samples // self.batch_size
+        self.steps_per_epoch = repeats * (math.ceil if keep_rest else math.floor)(samples / self.batch_size)
         self.micro_batches = math.ceil(self.batch_size / (world_size * cfg.micro_batch_size))
         # Every rank runs as many micro-batches, since BatchNorm and DDP wait for each other in each.
         self.parts = np.array_split(np.arange(self.batch_size), self.micro_batches * world_size)
@@ -747,18 +770,23 @@ class Order:
             self._loaded.append(slice(start, min(math.ceil(stop / group) * group, self.batch_size)))
             self.rows.append(slice(first - start, stop - start))
 
+    def span(self, step: int) -> range:
+        """The places of that step's batch in its epoch."""
+        first = step % self.steps_per_epoch // self.repeats * self.batch_size
+        return range(first, min(first + self.batch_size, self.samples))
+
     def micro_batch_indices(self, start: int, stop: int) -> Iterator[tuple[int, list[int]]]:
-        """(epoch, indices) of this rank's micro-batches in steps `start` to `stop`."""
-        for step in range(start, stop):
+        """(epoch, indices) of this rank's micro-batches in steps `start` to `stop`; a repeated batch comes once."""
+        for step in (step for step in range(start, stop) if step == start or step % self.repeats == 0):
             epoch, position = divmod(step, self.steps_per_epoch)
             if position == 0 or step == start:
                 draws = np.random.RandomState([self.seed % 2**32, epoch])
                 stretches = np.append(draws.permutation(self.samples // self.stretch), self.samples // self.stretch)
                 shift = draws.randint(self.samples) if self.stretch > 1 else 0  # each epoch cuts at other places
-            numbers, within = np.divmod(position * self.batch_size + np.arange(self.batch_size), self.stretch)
-            batch = (stretches[numbers] * self.stretch + within + shift) % self.samples
-            for span in self._loaded:
-                yield epoch, batch[span].tolist()
+            numbers, within = np.divmod(self.span(step), self.stretch)
+            batch = ((stretches[numbers] * self.stretch + within + shift) % self.samples).tolist()
+            for part in self._loaded:
+                yield epoch, batch[part] or batch[:1]
 
 
 @dataclasses.dataclass
@@ -793,6 +821,12 @@ def _start_worker(_: int) -> None:
     # Launchers signal workers too, and their death would end the run before it has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    ForkingPickler.register(Tensor, _send_tensor)
+
+
+def _send_tensor(tensor: Tensor) -> Any:
+    # Shared memory costs an open file for each tensor, and a batch may have hundreds of small tables of indices.
+    return (torch.from_numpy, (tensor.numpy(),)) if tensor.dtype == torch.int64 else reduce_tensor(tensor)
 
 
 def _kill_workers() -> None:
@@ -826,6 +860,8 @@ def load_batches(
         pin_memory=device.type == "cuda",
         prefetch_factor=max(2, math.ceil(ahead / workers)) if workers and device.type == "cuda" else None,
         worker_init_fn=_start_worker,
+        # Python 3.14's default would give each worker its own copy of the dataset.
+        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         generator=torch.Generator(),
     ):
         if unreadable is not None and (batch is not None or not replace):
@@ -836,14 +872,17 @@ def load_batches(
         yield copy.deepcopy(batch) if workers and device.type == "cpu" else batch
 
 
-def to_device(batch: Iterable[Tensor], device: torch.device) -> list[Tensor]:
-    return [tensor.to(device, non_blocking=True) for tensor in batch]
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Move the tensors in nested lists and named tuples."""
+    if isinstance(batch, list | tuple):
+        return getattr(batch, "_make", list)(to_device(part, device) for part in batch)
+    return batch.to(device, non_blocking=True) if isinstance(batch, Tensor) else batch
 
 
 class MicroBatch(NamedTuple):
-    tensors: list[Tensor]
+    tensors: list[Any]  # as the dataset has collated them
     size: int  # samples that count
-    share: float  # size / batch_size; a filler, which keeps a rank in step with the others, has none
+    share: float  # of the step's samples; a filler, which keeps a rank in step with the others, has none
     rows: slice = slice(None)  # of the tensors; the rest are only there to be mixed with (see Order)
 
 
@@ -876,6 +915,24 @@ def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: fl
         return nn.functional.scaled_dot_product_attention(q, k, v, visible, scale=scale)
     logits = (scale * q) @ k.mT
     return (logits if visible is None else logits.masked_fill_(~visible, -math.inf)).softmax(-1) @ v
+
+
+def dropout(inputs: Tensor, rate: float) -> Tensor:
+    """PyTorch's, but on a CPU, where its one draw for each element takes ten times as long as 16 bits of a long one."""
+    if not (inputs.is_cpu and rate):
+        return nn.functional.dropout(inputs, rate)
+    count = inputs.numel()
+    draws = torch.empty(math.ceil(count / 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)[:count]
+    kept = draws.view(inputs.shape).ge_(int(rate * 2**16) - 2**15)
+    return (inputs * kept.to(inputs.dtype)).div_(1 - rate)
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """PyTorch's. Scoring in fp32 on a CPU goes through oneDNN, which on AMD's is twice as fast as the default MKL."""
+    is_plain = inputs.is_cpu and inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if is_plain and inputs.numel() and not torch.is_grad_enabled() and torch.backends.mkldnn.is_available():
+        return nn.functional.linear(inputs.contiguous().to_mkldnn(), weight, bias).to_dense()
+    return nn.functional.linear(inputs, weight, bias)
 
 
 def running_statistics(model: nn.Module) -> list[Tensor]:
@@ -1294,7 +1351,7 @@ class Run(typing.Generic[ConfigT]):
 
     def test_batches(
         self, dataset: Any, unreadable: dict[int, str] | None = None, size: int | None = None
-    ) -> Iterator[tuple[list[int], list[Tensor]]]:
+    ) -> Iterator[tuple[list[int], list[Any]]]:
         """(indices, batch on the device). The ranks' batches, in order, cover the dataset exactly once.
 
         Given `unreadable`, samples that cannot be read are left out. At the end it holds the reasons of all ranks.
@@ -1393,8 +1450,8 @@ class Progress:
         if progress.evaluation_due():
             progress.record(scores, lowest=[["error"]])
 
-    `group` and `stretch` are Order's. Up to `may_skip` samples that cannot be read are named and replaced. `extra` goes
-    into every checkpoint.
+    Up to `may_skip` samples that cannot be read are named and replaced. `extra` goes into every checkpoint. Other
+    keywords are Order's.
     """
 
     def __init__(
@@ -1404,14 +1461,13 @@ class Progress:
         model: nn.Module,
         updater: Updater,
         ema: EMA | None = None,
-        group: int = 1,
         may_skip: int | None = None,
         extra: Mapping[str, Any] | None = None,
-        stretch: int = 1,
+        **ordering: Any,
     ) -> None:
         self.run, self.cfg, self.updater = run, run.cfg, updater
         self.models = {"model": model} | ({"ema": ema.module} if ema else {})
-        self.order = order = Order(len(dataset), run.cfg, get_rank(), get_world_size(), group, stretch)
+        self.order = order = Order(len(dataset), run.cfg, get_rank(), get_world_size(), **ordering)
         self.may_skip, self.extra = may_skip, extra or {}
         self.unreadable: dict[int, str] = {}  # why, by index; of all ranks, up to the last log line
         self._failures: dict[int, str] = {}  # of this rank, since then
@@ -1461,9 +1517,16 @@ class Progress:
             sys.exit(128 + self._stop_signal)
 
     def _load_steps(self) -> Iterator[list[MicroBatch]]:
-        parts = list(zip(map(len, self.order.positions), self.order.rows, strict=True))
-        while self.step < min((self.epoch + 1) * self.order.steps_per_epoch, self.last_step) and not self._stop_signal:
-            yield [MicroBatch(next(self._batches), size, size / self.order.batch_size, rows) for size, rows in parts]
+        order = self.order
+        tensors: list[Any] = []
+        while self.step < min((self.epoch + 1) * order.steps_per_epoch, self.last_step) and not self._stop_signal:
+            if not tensors or self.step % order.repeats == 0:
+                tensors = [next(self._batches) for _ in order.positions]
+            if order.repeats > 1:  # or each of its steps would send it again
+                tensors = to_device(tensors, self.run.device)
+            whole = len(order.span(self.step))
+            sizes = [int((positions < whole).sum()) for positions in order.positions]
+            yield list(map(MicroBatch, tensors, sizes, [size / whole for size in sizes], order.rows))
 
     def _report_unreadable(self) -> None:
         for index, reason in itertools.chain(*gather_objects(list(self._failures.items()))):
@@ -1489,7 +1552,8 @@ class Progress:
             if log_due or not on_gpu or get_world_size() == 1:  # agreeing makes several GPUs wait
                 self._stop_signal = max(gather_objects(self._caught_signal))
             if log_due or self._stop_signal:
-                self.log.write_interval(self.step, self.epoch, (self.step - self._logged_step) * self.order.batch_size)
+                samples = sum(len(self.order.span(step)) for step in range(self._logged_step, self.step))
+                self.log.write_interval(self.step, self.epoch, samples)
                 self._logged_step = self.step
                 self._report_unreadable()
             if cfg.keep and self.step % cfg.save_every == 0:

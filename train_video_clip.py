@@ -1374,7 +1374,7 @@ def train(run: common.Run[Config], classifier: Classifier) -> None:
     ema = common.EMA(model, cfg.ema_decay) if cfg.ema else None
     updater = common.Updater(model, build_optimizer(model, cfg), run.dtype, compile=cfg.compile)
     extra = reading | {"tokenizer": classifier.tokenizer.definition}
-    progress = common.Progress(run, dataset, model, updater, ema, cfg.mix_group, may_skip, extra)
+    progress = common.Progress(run, dataset, model, updater, ema, may_skip, extra, group=cfg.mix_group)
     peaks, encoded = [group["peak"] for group in updater.optimizer.param_groups], None
     for _ in progress.epochs():
         for batch in progress.steps():

@@ -207,3 +207,40 @@ def test_attention_in_bf16_is_pytorchs(visible):
         half = common.attention(q, k, v, visible, scale=0.25)
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible)
     torch.testing.assert_close(half.float(), expected, rtol=0, atol=0.02)
+
+
+@given(st.integers(1, 40), st.integers(1, 12), st.integers(1, 3), st.integers(1, 3), st.integers(0, 30))
+def test_an_order_that_keeps_the_rest_has_each_sample_once_and_loads_a_repeated_batch_once(
+    samples, batch_size, ranks, repeats, start
+):
+    cfg = common.RunConfig(batch_size=batch_size, micro_batch_size=2)
+    orders = [common.Order(samples, cfg, rank, ranks, repeats=repeats, keep_rest=True) for rank in range(ranks)]
+    steps, seen = orders[0].steps_per_epoch, []
+    for order in orders:
+        loaded = list(order.micro_batch_indices(0, steps))
+        slots = [(step, positions) for step in range(0, steps, repeats) for positions in order.positions]
+        for (step, positions), (_, indices) in zip(slots, loaded, strict=True):
+            size = sum(positions < len(order.span(step)))
+            assert len(indices) == max(size, 1)
+            seen += indices[:size]
+        skipped = start % steps // repeats * order.micro_batches
+        assert list(order.micro_batch_indices(start % steps, steps)) == loaded[skipped:]
+    assert sorted(seen) == list(range(samples))
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.25, 0.5])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate):
+    torch.manual_seed(0)
+    ones = torch.ones(99999, 5, requires_grad=True)
+    dropped = common.dropout(ones, rate)
+    dropped.sum().backward()
+    assert dropped.unique().tolist() == pytest.approx([0, 1 / (1 - rate)]) and torch.allclose(ones.grad, dropped)
+    assert (dropped == 0).float().mean(0).tolist() == pytest.approx(5 * [rate], abs=0.006)
+    assert (dropped.T.corrcoef() - torch.eye(5)).abs().max() < 0.015
+
+
+@pytest.mark.parametrize("shape", [(3, 7), (2, 1, 5, 7), (0, 7)])
+def test_linear_is_pytorchs_when_scoring(shape):
+    layer, inputs = torch.nn.Linear(7, 4), torch.randn(*shape[:-1], 14)[..., ::2]
+    with torch.no_grad():
+        torch.testing.assert_close(common.linear(inputs, layer.weight, layer.bias), layer(inputs))
