@@ -3,6 +3,7 @@
 python demo.py star
 python demo.py video_clip
 python demo.py groupvit
+python demo.py visdial
 """
 
 import argparse
@@ -17,6 +18,7 @@ import sys
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -286,6 +288,76 @@ def write_scenes(folder: Path, train: int = 4096, test: int = 60) -> None:
     write_tokenizer(folder, ["photo of and on", *things, *GROUNDS])
 
 
+ANIMALS = ["cat", "dog", "goat", "horse", "duck", "pig", "hen", "cow"]
+FACTS = {
+    "colour": ["red", "black", "white", "brown", "grey", "golden", "spotted", "striped"],
+    "action": ["eating", "sleeping", "running", "drinking", "sitting", "jumping", "hiding", "playing"],
+    "name": ["max", "bella", "rex", "daisy", "milo", "luna", "otto", "pip"],
+    "place": ["barn", "field", "garden", "forest", "yard", "street", "park", "meadow"],
+}
+WORDINGS = {"{}": 1.0, "i think {}": 1.0, "{}, i'd say": 0.6, "maybe {}, i can't tell": 0.2}  # and their relevance
+
+
+def invent_dialog(random: np.random.Generator) -> tuple[np.ndarray, str, list[tuple[str, str, str]]]:
+    """Four regions' features, a caption, and ten rounds of (question, kind of fact, answer)."""
+    animals, colours, actions = random.permutation(8)[:4], *random.integers(8, size=(2, 4))
+    regions = np.concatenate([np.eye(8)[codes] for codes in (animals, colours, actions)], axis=1)
+    regions = np.abs(regions + random.normal(0, 0.02, regions.shape))[random.permutation(4)]
+    pets, place, names = [ANIMALS[n] for n in animals], random.choice(FACTS["place"]), random.choice(FACTS["name"], 4)
+    colour, action = [FACTS["colour"][n] for n in colours], [FACTS["action"][n] for n in actions]
+    named = random.permutation(4)[:2]
+    rounds = [  # from the image; from the caption; and from both, as only the caption says who is in front
+        *((f"what color is the {pets[n]}", "colour", colour[n]) for n in (1, 2)),
+        (f"what is the {pets[3]} doing", "action", action[3]),
+        ("where are they", "place", place),
+        ("what color is the one in front", "colour", colour[0]),
+        ("what is the one in front doing", "action", action[0]),
+    ]
+    rounds += [(f"what did you call the {pets[n]}", "name", names[n]) for n in named]  # from an earlier round
+    rounds = [(f"name the {pets[n]}", "name", names[n]) for n in named] + [rounds[n] for n in random.permutation(8)]
+    return regions, f"a {place} with a {pets[0]} in front", rounds
+
+
+def write_dialogs(folder: Path, train: int = 2048, val: int = 128, test: int = 32) -> None:
+    """The official files, but for the word counts and GloVe. Every fourth training dialog has a dense annotation."""
+    folder.mkdir(parents=True)
+    random, h5py = np.random.default_rng(0), common.import_optional("h5py", "the dialog demo")
+    meanings = [(kind, fact, wording) for kind in FACTS for fact in FACTS[kind] for wording in WORDINGS]
+    answers, image_ids = [wording.format(fact) for _, fact, wording in meanings], itertools.count(1)
+    for split, count in (("train", train), ("val", val), ("test", test)):
+        questions: dict[str, int] = {}
+        dialogs, features, dense = [], [], []
+        for number in range(count):
+            (regions, caption, invented), image = invent_dialog(random), next(image_ids)
+            rounds: list[dict[str, Any]] = []
+            for question, kind, fact in invented:
+                # All of the right kind are among the options, so that leaving some out gives nothing away.
+                order = np.argsort([random.random() - (own == kind) for own, _, _ in meanings])
+                options, answer = random.permutation(order[:100]).tolist(), answers.index(fact)
+                entry = {"question": questions.setdefault(question, len(questions)), "answer": answer}
+                rounds.append(entry | {"answer_options": options, "gt_index": options.index(answer)})
+            chosen = int(random.integers(10))
+            if split == "test":  # a test dialog breaks off at the round to rank
+                earlier = [{key: entry[key] for key in ("question", "answer")} for entry in rounds[:chosen]]
+                rounds = [*earlier, {key: rounds[chosen][key] for key in ("question", "answer_options")}]
+            elif split == "val" or number % 4 == 0:
+                offered = [meanings[option] for option in rounds[chosen]["answer_options"]]
+                relevance = [WORDINGS[wording] * (fact == invented[chosen][2]) for _, fact, wording in offered]
+                key = "gt_relevance" if split == "val" else "relevance"
+                dense.append({"image_id": image, "round_id": chosen + 1, key: relevance})
+            dialogs.append({"image_id": image, "caption": caption, "dialog": rounds})
+            features.append(regions)
+        data = {"questions": list(questions), "answers": answers, "dialogs": dialogs}
+        content = {"version": "1.0", "split": split if split == "train" else f"{split}2018", "data": data}
+        (folder / f"visdial_1.0_{split}.json").write_text(json.dumps(content))
+        if dense:
+            name = "train_dense_sample" if split == "train" else "val_dense_annotations"
+            (folder / f"visdial_1.0_{name}.json").write_text(json.dumps(dense))
+        with h5py.File(folder / f"features_faster_rcnn_x101_{split}.h5", "w") as file:
+            file["image_id"], file["features"] = [own["image_id"] for own in dialogs], np.array(features, "f4")
+            file.attrs["split"] = split
+
+
 # task: (what draws its data, and how to say each headline score)
 TASKS: dict[str, tuple[Callable[[Path], None], dict[str, str]]] = {
     "star": (write_faces, {"nme": "NME (mean error, in % of the distance between the eyes' outer corners)"}),
@@ -296,6 +368,13 @@ TASKS: dict[str, tuple[Callable[[Path], None], dict[str, str]]] = {
             "top1": f"Classification: top-1 accuracy in % (chance is {100 / len(THINGS):.1f})",
             "miou": "Segmentation, learned from captions alone: mIoU in % (background everywhere scores 10.8)",
             "rank1": "Search by caption: Rank-1 in % (chance is 3.3)",
+        },
+    ),
+    "visdial": (
+        write_dialogs,
+        {
+            "r1": "R@1 in % (chance is 1; the question alone gives 12.5; 2 rounds of 10 can only be guessed)",
+            "ndcg": "NDCG in %, which also counts other ways to give the same answer",
         },
     ),
 }
@@ -335,7 +414,7 @@ def main() -> None:
         print(f"\n{meaning}")
         for when, row in (("before", scores[0]), ("after", scores[-1])):
             print(f"  {when + ':':7} {row[metric]:6.2f}  (step {row['step']})")
-    print(f"Picture: {output / 'evaluation.png'}")
+    print("Examples:", *output.glob("evaluation.*"))
 
 
 if __name__ == "__main__":

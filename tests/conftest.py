@@ -53,3 +53,11 @@ def scenes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("drawn") / "scenes"
     demo.write_scenes(folder, train=28, test=7)
     return folder
+
+
+@pytest.fixture(scope="session")
+def dialogs(tmp_path_factory):
+    """11 training, 5 val and 7 test dialogs in VisDial's files; three of the first have dense annotations."""
+    folder = tmp_path_factory.mktemp("drawn") / "dialogs"
+    demo.write_dialogs(folder, train=11, val=5, test=7)
+    return folder
