@@ -12,6 +12,7 @@ import ctypes
 import dataclasses
 import difflib
 import fcntl
+import gc
 import glob
 import html
 import importlib
@@ -822,6 +823,7 @@ def _start_worker(_: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     ForkingPickler.register(Tensor, _send_tensor)
+    gc.freeze()  # a collection would write to, and so copy, every page of objects that the fork shares
 
 
 def _send_tensor(tensor: Tensor) -> Any:

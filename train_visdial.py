@@ -27,6 +27,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.data import default_collate
 
 import common
 from common import print0, require
@@ -111,6 +112,7 @@ def tokenise(texts: Sequence[str]) -> Iterator[list[str]]:
         (r"'(?<=[^'\s]')(?= )", " '"),
         (r"'(?<=[^'\s]')[smd](?= )", r" \g<0>"),
         (r"(?<=[^'\s])(?:'ll|'re|'ve|n't)(?= )", r" \g<0>"),
+        (r"(?<!\S)'t(?=(?:is|was)\b)", r"\g<0> "),
         (r"\b(?=(?:cannot|gimme|gonna|gotta|lemme)\b|wanna )(...)(\w+)", r" \1 \2 "),
     ):
         lines = re.sub(pattern, spaced, lines, flags=re.MULTILINE | re.IGNORECASE)
@@ -121,7 +123,7 @@ def dialog_rows(dialog: Mapping[str, Any], questions: int, answers: int) -> np.n
     """For each round: its question, answer, gt_index and options, with -1 for what it lacks."""
     rounds = dialog["dialog"]
     if not (isinstance(dialog["image_id"], int) and isinstance(dialog["caption"], str)):
-        raise ValueError("expected a number as image_id and a text as caption")
+        raise ValueError("expected a whole number as image_id and a text as caption")
     if not 1 <= len(rounds) <= MAX_ROUNDS:
         raise ValueError(f"has {len(rounds)} rounds; expected 1 to {MAX_ROUNDS}")
     counts = {len(entry["answer_options"]) for entry in rounds if entry.get("answer_options")}
@@ -238,7 +240,9 @@ def read_dense(path: Path) -> dict[int, tuple[int, np.ndarray]]:
             relevance = np.array(entry["relevance" if "relevance" in entry else "gt_relevance"], np.float32)
             image, round_id = entry["image_id"], entry["round_id"]
             require(image not in dense, f"{source}: image {image} is annotated twice")
-        require(isinstance(round_id, int) and round_id >= 1, f"{source}: round_id counts from 1, got {round_id!r}")
+        require(
+            isinstance(round_id, int) and round_id >= 1, f"{source}: expected a whole round_id from 1, got {round_id!r}"
+        )
         require(((relevance >= 0) & (relevance <= 1)).all(), f"{source}: expected relevances from 0 to 1")
         dense[image] = round_id - 1, relevance
     return dense
@@ -246,8 +250,9 @@ def read_dense(path: Path) -> dict[int, tuple[int, np.ndarray]]:
 
 def read_word_counts(path: Path) -> dict[str, int]:
     counts = common.read_json(path)
-    is_valid = isinstance(counts, dict) and all(isinstance(count, int | float) for count in counts.values())
-    require(is_valid, f"{path}: expected an object of words and their counts")
+    require(isinstance(counts, dict), f"{path}: expected an object of words and their counts")
+    for word, count in counts.items():
+        require(isinstance(count, int | float) and math.isfinite(count), f"{path}: {word!r} has the count {count!r}")
     return counts
 
 
@@ -299,7 +304,7 @@ class Features:
     def __init__(self, path: Path, image_ids: np.ndarray, cfg: Config) -> None:
         self.path, self.image_ids, self.process = path, image_ids, 0
         self.table: Any = None
-        with common.blame(path, OSError, TypeError, ValueError), self.open() as file:
+        with common.blame(path, OSError, TypeError, ValueError, AttributeError, MemoryError), self.open() as file:
             column = next((name for name in ("image_id", "image_ids") if name in file), None)
             require(column and "features" in file, f"{path}: expected the datasets image_id and features")
             stored, shape = file[column][:].astype(np.int64).reshape(-1), file["features"].shape
@@ -342,6 +347,7 @@ class Split:
         require(dense_path or not annotated_only, f"data: stage 2 needs {wanted}")
         dense = read_dense(dense_path) if dense_path and (annotated_only or name == "val") else {}
         if cfg.overfit and name:
+            print0(f"overfit: only the first {OVERFIT_DIALOGS} dialogs of {path} are used")
             parsed = parse_dialogs(path, OVERFIT_DIALOGS, dense if annotated_only else None)
         else:
             parsed = read_dialogs(path, cfg)
@@ -359,6 +365,9 @@ class Split:
         self.is_asked = self.options[:, :, 0] >= 0
         if name:
             self.require_all(self.is_asked & (self.truth >= 0), "answer_options and gt_index")
+            marked = np.take_along_axis(self.options, self.truth[:, :, None], axis=2)[:, :, 0]
+            if strays := np.count_nonzero((marked != self.answers) & (self.answers >= 0)):
+                print0(f"{path}: in {strays} rounds the option at gt_index, which is the label, is not the answer")
         self.dense = self.match(dense, dense_path, report=not cfg.overfit)
         file = cfg.features.replace("{split}", name or parsed["split"].rstrip("0123456789"))
         features = look_for([path.parent, cfg.data_path], os.path.expanduser(file))
@@ -546,7 +555,7 @@ class Dialogs:
         pairs = join(questions, answers[..., :-1], END * (questions[..., :1] != PAD))
         batch["history"] = np.concatenate([batch["caption"], pairs], axis=1)  # (B, T, 2L)
         steps = np.array_split(np.arange(batch["asked"].shape[1]), self.steps_per_batch)
-        return [torch.stack([regions for regions, _ in samples]), *(self.plan(batch, step) for step in steps)]
+        return [default_collate([regions for regions, _ in samples]), *(self.plan(batch, step) for step in steps)]
 
     def plan(self, batch: Mapping[str, np.ndarray], columns: np.ndarray) -> Turn:
         encoder = self.cfg.encoder
@@ -565,7 +574,9 @@ class Dialogs:
         else:
             answers = build_tree(options if self.training else np.zeros((0, 1)))
             options = answers.ends.numpy() if self.training else options
-            answers = answers._replace(paths=answers.paths[:0], tokens=answers.tokens[:0])  # large, and not needed
+            answers = answers._replace(
+                paths=torch.empty(0).long(), tokens=torch.empty(0).long()
+            )  # large, and not needed
         return Turn(
             asked=torch.from_numpy(asked),
             questions=build_tree(questions, both_ways=encoder == "rva"),
@@ -1208,7 +1219,10 @@ def predict(run: common.Run[Config], model: VisDial, files: Sequence[Path]) -> N
         if common.is_main_process():
             common.write_text(submission, json.dumps(entries) + "\n")
             common.write_text(sample, show_dialogs(split, ranks))
-        print0(f"ranked {len(entries)} rounds with {split.features.path}; wrote {submission} and {sample}")
+        known, counts = set(model.vocabulary), split.word_counts()
+        unknown = sum(count for word, count in counts.items() if word not in known) / sum(counts.values())
+        print0(f"{split.path}: {unknown:.0%} of its words are <UNK>; its features are from {split.features.path}")
+        print0(f"ranked {len(entries)} rounds; wrote {submission} and {sample}")
     if common.is_main_process():
         common.write_text(run.output / "predictions.json", common.to_json(predictions, indent=1))
 
@@ -1270,6 +1284,8 @@ def train(run: common.Run[Config]) -> None:
     model = build_model(run, [cfg.data_path], splits[0])
     dataset = Dialogs(splits, model.vocabulary, cfg, training=True)
     ema = common.EMA(model, cfg.ema_decay) if cfg.ema else None
+    if cfg.compile is True:  # every tree has other levels, and would be compiled anew
+        TreeLSTM.forward = torch.compiler.disable(TreeLSTM.forward)  # type: ignore[method-assign]
     updater = common.Updater(model, build_optimizer(model, cfg), run.dtype, compile=cfg.compile)
     may_skip, repeats = math.ceil(cfg.max_unreadable * len(dataset)), dataset.steps_per_batch
     extra = {"vocabulary": model.vocabulary}
@@ -1343,6 +1359,8 @@ def build_model(run: common.Run[Config], folders: Sequence[Path], training_set: 
 def main(argv: Sequence[str] | None = None) -> None:
     args = common.argument_parser(Config, __doc__).parse_args(argv)
     with common.Run(Config, args) as run:
+        if run.cfg.workers == "auto":  # each holds whole batches of features, and loads over 1,000 dialogs a second
+            run.workers = min(run.workers, 4)
         if args.eval:
             score(run)
         elif args.predict:

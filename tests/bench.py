@@ -1,6 +1,6 @@
 """Measure speed on whatever device there is, on generated inputs.
 
-python tests/bench.py [star | video_clip | groupvit] [--batch N] [--opts KEY=VALUE ...]
+python tests/bench.py [star | video_clip | groupvit | visdial] [--batch N] [--opts KEY=VALUE ...]
 """
 
 import argparse
@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-TASKS = ("star", "video_clip", "groupvit")
+TASKS = ("star", "video_clip", "groupvit", "visdial")
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))

@@ -96,6 +96,12 @@ def test_mistakes_in_dialogs_are_named(data, change, message):
         split(data)
 
 
+def test_a_label_that_is_not_the_answer_is_reported(data, capsys):
+    edit_json(data / TRAIN, lambda content: first_round(content)["answer_options"].reverse())
+    split(data)
+    assert "in 1 rounds the option at gt_index" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("end", [-3, -4, -500])
 def test_a_truncated_file_is_refused(data, end):
     (data / TRAIN).write_text((data / TRAIN).read_text()[:end])
@@ -130,6 +136,12 @@ def test_words_are_counted_each_time_that_they_are_said(data):
     assert (counts["where"], counts["?"], counts["with"], counts["maybe"]) == (11, 110, 11, 32)
 
 
+def test_a_count_that_is_no_number_is_named(tmp_path):
+    (tmp_path / "counts.json").write_text('{"a": 7, "b": NaN}')
+    with pytest.raises(common.UserError, match="'b' has the count nan"):
+        visdial.read_word_counts(tmp_path / "counts.json")
+
+
 def test_long_texts_are_cut_as_the_authors_cut_them(data):
     dialogs, _ = dataset(config(data, *SIZES, "max_length=3", "step_per=dialog", "min_count=1"))
     _, turn = collate(dialogs, [0])
@@ -140,7 +152,7 @@ def test_long_texts_are_cut_as_the_authors_cut_them(data):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda c: c[1].update(round_id=0), "entry 2: round_id counts from 1"),
+        (lambda c: c[1].update(round_id=0), "entry 2: expected a whole round_id from 1"),
         (lambda c: c[1].update(round_id=11), "its round or its options"),
         (lambda c: c[1]["gt_relevance"].pop(), "its round or its options"),
         (lambda c: c[1].update(gt_relevance=100 * [float("nan")]), "from 0 to 1"),
