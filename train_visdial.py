@@ -432,9 +432,9 @@ class Tree(NamedTuple):
     tokens: Tensor  # (..., L)
 
 
-def round_up(count: int) -> int:
-    """By 2% on average. Libraries prepare a kernel for each shape, and the heap fragments among many sizes."""
-    step = 1 << max(count.bit_length() - 5, 0)
+def round_up(count: int, bits: int) -> int:
+    """To a multiple of 8 with so many leading bits. Each new shape makes oneDNN keep a kernel, and so pins the heap."""
+    step = 1 << max(count.bit_length() - bits, 3)
     return math.ceil(count / step) * step
 
 
@@ -451,18 +451,18 @@ def build_tree(tokens: np.ndarray, roots: np.ndarray | int = 0, both_ways: bool 
             break
         nodes, which = np.unique(states[alive] << 32 | texts[alive, depth], return_inverse=True)
         states[alive] = paths[alive, depth] = count + which
-        keys.append(np.pad(nodes, (0, round_up(len(nodes)) - len(nodes))))  # spare nodes put <PAD> after a root
+        keys.append(np.pad(nodes, (0, round_up(len(nodes), 4) - len(nodes))))  # spare nodes put <PAD> after a root
         count += len(keys[-1])
-    keys[-1] = np.pad(keys[-1], (0, round_up(count - root_count) - (count - root_count)))
+    keys[-1] = np.pad(keys[-1], (0, round_up(count - root_count, 5) - (count - root_count)))
     parents, node_tokens = np.divmod(np.concatenate(keys), 2**32)
     words, node_words = np.unique(node_tokens, return_inverse=True)
-    words, levels = np.pad(words, (0, round_up(len(words)) - len(words))), [len(own) for own in keys[1:]]
+    words, levels = np.pad(words, (0, round_up(len(words), 2) - len(words))), [len(own) for own in keys[1:]]
     mirror = np.arange(len(parents) if both_ways else 0)
     if both_ways:
         text, place = texts.nonzero()
         opposite = np.count_nonzero(texts, axis=1)[text] - 1 - place
         mirror[paths[text, place] - root_count] = paths[text, opposite] - root_count
-    kept = length if both_ways else max(len(levels), 1)  # RvA's BatchNorm counts the padding
+    kept = length if both_ways else min(round_up(max(len(levels), 1), 2), length)  # RvA's BatchNorm counts the padding
     paths, texts = (array[:, :kept].reshape(*shape, kept) for array in (paths, texts))
     arrays = words, node_words, parents, mirror, states.reshape(shape), paths, texts
     return Tree._make([levels, root_count, *map(torch.from_numpy, arrays)])

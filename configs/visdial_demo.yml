@@ -12,9 +12,9 @@ layers: 1
 dropout: 0
 dropout_fc: 0
 batch_size: 16
-epochs: 16
+epochs: 12
 lr: 2e-2
-milestones: [13]
+milestones: [10]
 eval_every: 2
 log_every: 256
 precision: fp32

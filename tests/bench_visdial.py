@@ -67,7 +67,7 @@ def bench_commands(folder, size, opts):
     places = f"data={folder}", f"cache_folder={folder}"
     training = "--config", ROOT / "configs/visdial.yml", "--opts", *places, f"batch_size={size}", *opts
     report("command: one step, score, save", seconds(*training, "max_steps=1"), "s")
-    report("command: --eval of 64 dialogs", seconds("--eval", "--opts", *opts), "s")
+    report("command: --eval of 64 dialogs", seconds("--eval", "--opts", *places, *opts), "s")
     report("command: --predict of the same", seconds("--predict", folder / "visdial_1.0_val.json"), "s")
     seconds(*training, "max_steps=50", "log_every=10")
     report(f"training with loading, batch {size}", logged_speed(folder / "run", after_step=10), "samples/s")

@@ -145,8 +145,12 @@ def test_a_count_that_is_no_number_is_named(tmp_path):
 def test_long_texts_are_cut_as_the_authors_cut_them(data):
     dialogs, _ = dataset(config(data, *SIZES, "max_length=3", "step_per=dialog", "min_count=1"))
     _, turn = collate(dialogs, [0])
-    assert turn.questions.tokens.shape[-1] == 2 and turn.caption.tokens.shape[-1] == 5
-    assert turn.history.tokens[0, 1, :4].tolist() == [*turn.questions.tokens[0, 0], dialogs[0][1]["answers"][0, 0], 2]
+    assert turn.questions.tokens.count_nonzero(-1).max() == 2 and turn.caption.tokens.count_nonzero() == 5
+    assert turn.history.tokens[0, 1, :4].tolist() == [
+        *turn.questions.tokens[0, 0, :2],
+        dialogs[0][1]["answers"][0, 0],
+        2,
+    ]
 
 
 @pytest.mark.parametrize(

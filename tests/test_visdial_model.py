@@ -30,7 +30,7 @@ def test_a_tree_has_each_prefix_once(texts):
     real = [prefix for prefix in prefixes[1:] if prefix != (visdial.PAD,)]
     assert sorted(real) == sorted({tuple(text[:end]) for text in texts for end in range(1, len(text) + 1)})
     assert [list(prefixes[end]) for end in tree.ends] == texts
-    assert len(real) <= sum(tree.levels) == len(tree.parents) <= 1.13 * len(real)
+    assert len(real) <= sum(tree.levels) == len(tree.parents) < len(real) + 8 * len(tree.levels)
 
 
 @given(TEXTS, st.sampled_from(["shared", "both ways", "from a state"]), st.integers(1, 3))
