@@ -1323,6 +1323,11 @@ class Run(typing.Generic[ConfigT]):
             then = self.checkpoint["config"][key]
             require(getattr(self.cfg, key) == then, f"{key}: {self.weights} was trained with {then}")
 
+    def chosen_checkpoint(self) -> dict[str, Any]:
+        """The checkpoint, with the average as its `model` if that earned the file its name."""
+        is_average = self.checkpoint.get("best_for", "").startswith("ema_") and not self.resuming
+        return self.checkpoint | {"model": self.checkpoint["ema"]} if is_average else self.checkpoint
+
     def weights_saw_data(self) -> bool:
         """Whether the weights were trained on this launch's `data` folder."""
         return self.checkpoint.get("data_path") == str(self.cfg.data_path.resolve())

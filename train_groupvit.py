@@ -1446,10 +1446,8 @@ def score(run: common.Run[Config], zero_shot: ZeroShot) -> None:
 
 def build_model(run: common.Run[Config]) -> ZeroShot:
     """On the device: this launch's weights, or new ones."""
-    cfg, checkpoint = run.cfg, run.checkpoint
+    cfg, checkpoint = run.cfg, run.chosen_checkpoint()
     require(run.training or run.weights, "there are no weights to use: give --weights FILE")
-    if checkpoint.get("best_for", "").startswith("ema_") and not run.resuming:  # the average earned that file its name
-        checkpoint = checkpoint | {"model": checkpoint["ema"]}
     model = load_model(cfg, checkpoint, run.weights) if run.weights else None
     run.require_as_trained("heads", "text_heads")
     tokenizer = common.load_tokenizer(cfg.tokenizer, checkpoint, run.weights)

@@ -1403,11 +1403,9 @@ def score(run: common.Run[Config], classifier: Classifier) -> None:
 
 def build_model(run: common.Run[Config]) -> Classifier:
     """On the device: this launch's weights, or the backbone's."""
-    cfg, checkpoint = run.cfg, run.checkpoint
+    cfg, checkpoint = run.cfg, run.chosen_checkpoint()
     require(not run.training or cfg.method != "clip", "method: clip has nothing to train; use --eval or --predict")
     require(checkpoint or not run.weights, f"{run.weights}: holds no weights")
-    if checkpoint.get("best_for") == "ema_top1" and not run.resuming:  # the average earned that file its name
-        checkpoint = checkpoint | {"model": checkpoint["ema"]}
     source = run.weights or cfg.backbone
     state = read_state(cfg, checkpoint, source, own_share=1 if run.training else cfg.weight_ensemble)
     print0(f"weights: {source}" + ("" if run.weights else " (the backbone, as no --weights are given)"))

@@ -1278,7 +1278,7 @@ def train(run: common.Run[Config]) -> None:
     cfg = run.cfg
     require(run.weights or not cfg.dense, f"loss: {cfg.loss} tunes a trained model; give stage 1's with --weights")
     splits = [read_split(cfg, name, cfg.dense) for name in ("train", "val") if name in cfg.train_split]
-    val = splits[-1] if "val" in cfg.train_split and not cfg.dense else read_val(cfg)
+    val = read_val(cfg)
     if "val" in cfg.train_split:
         print0("val is trained on, so its scores are too high")
     model = build_model(run, [cfg.data_path], splits[0])
@@ -1341,14 +1341,12 @@ def new_model(cfg: Config, counts_path: Path | None, split: Split) -> VisDial:
 
 def build_model(run: common.Run[Config], folders: Sequence[Path], training_set: Split | None = None) -> VisDial:
     """On the device: this launch's weights, or new ones. The word counts are looked for in `folders`."""
-    cfg, checkpoint, counts_path = run.cfg, run.checkpoint, look_for(folders, WORD_COUNTS)
+    cfg, checkpoint, counts_path = run.cfg, run.chosen_checkpoint(), look_for(folders, WORD_COUNTS)
     if training_set and not run.weights:
         return new_model(cfg, counts_path, training_set).to(run.device)
     if common.is_ours(checkpoint):
         require("vocabulary" in checkpoint, f"{run.weights}: is another script's checkpoint")
         run.require_as_trained("encoder", "p1", "decoder", "min_count")
-        if checkpoint.get("best_for", "").startswith("ema_") and not run.resuming:  # the average earned that name
-            checkpoint = checkpoint | {"model": checkpoint["ema"]}
         return load_model(cfg, checkpoint, run.weights).to(run.device)
     if not counts_path:
         raise common.UserError(f"data: {run.weights} needs the {WORD_COUNTS} that it was trained with")

@@ -1,5 +1,6 @@
 """Paths and helpers that several test files use."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -62,6 +63,15 @@ def assert_same_run(one, other):
         torch.testing.assert_close(first[key], second[key], rtol=0, atol=0)
     torch.testing.assert_close(*(c["updater"]["optimizer"]["state"] for c in (first, second)), rtol=0, atol=0)
     assert metrics(one) == metrics(other)
+
+
+@contextlib.contextmanager
+def gpu_waits_forbidden():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 class HostWaits(torch.overrides.TorchFunctionMode):

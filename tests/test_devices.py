@@ -13,6 +13,7 @@ from support import (
     call,
     checkpoint,
     config,
+    gpu_waits_forbidden,
     launch,
     log,
     metrics,
@@ -101,11 +102,8 @@ def test_the_step_never_waits_for_the_gpu(dtype):
     step = stepper(star.StackedHourglass(CFG).to("cuda", memory_format=torch.channels_last), dtype)
     batch = [micro._replace(tensors=[tensor.pin_memory() for tensor in micro.tensors]) for micro in random_batch()]
     step(batch)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with gpu_waits_forbidden():
         logger = step(batch)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert logger.loss.value > 0
 
 

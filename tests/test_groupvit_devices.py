@@ -3,7 +3,7 @@
 import pytest
 import torch
 from groupvit_support import call, collate, gradients, random_pairs, step, tiny_arguments, tiny_model
-from support import HostWaits, log, metrics, needs_gpu
+from support import HostWaits, gpu_waits_forbidden, log, metrics, needs_gpu
 from test_groupvit_model import assert_same_gradients
 
 import common
@@ -40,11 +40,8 @@ def test_no_tensor_is_left_on_the_host():
 def test_a_step_on_a_gpu_never_synchronises(dtype):
     take_step = prepared_step("cuda", dtype)
     take_step()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with gpu_waits_forbidden():
         take_step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @needs_gpu

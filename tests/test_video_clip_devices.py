@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from support import ROOT, TORCHRUN, HostWaits, launch, log, metrics, needs_gpu
+from support import ROOT, TORCHRUN, HostWaits, gpu_waits_forbidden, launch, log, metrics, needs_gpu
 from torch._subclasses import FakeTensorMode
 from video_support import METHODS, call, random_batch, tiny_arguments, tiny_model
 
@@ -65,11 +65,8 @@ def test_gpu_and_cpu_agree(method, monkeypatch):
 def test_the_step_never_waits_for_the_gpu(method, dtype):
     step = stepper(method, dtype, "cuda")
     step()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with gpu_waits_forbidden():
         logger = step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert logger.loss.value > 0
 
 

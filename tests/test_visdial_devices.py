@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import HostWaits, log, metrics, needs_gpu
+from support import HostWaits, gpu_waits_forbidden, log, metrics, needs_gpu
 from visdial_support import MODELS, assert_same_gradients, call, collate, gradients, tiny_arguments, tiny_model
 
 import common
@@ -40,11 +40,8 @@ def test_no_tensor_is_left_on_the_host(dialogs, opts):
 def test_a_step_on_a_gpu_never_synchronises(dialogs, opts):
     take_step = prepared_step(dialogs, opts, "cuda", torch.bfloat16)
     take_step()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with gpu_waits_forbidden():
         take_step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @needs_gpu
