@@ -48,7 +48,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from datetime import timedelta
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -306,28 +306,35 @@ def to_json(value: Any, indent: int | None = None) -> str:
 # ---------------------------------------------------------------------------------------------------------------------
 # Config and command line
 
+# Types of keys whose values have limits: the number's type, the limit in words, and its test.
+Count = Annotated[int, "from 1", lambda value: value >= 1]
+Whole = Annotated[int, "from 0", lambda value: value >= 0]
+Amount = Annotated[float, "from 0", lambda value: value >= 0]
+Share = Annotated[float, "from 0 to 1", lambda value: 0 <= value <= 1]
+BelowOne = Annotated[float, "from 0 to below 1", lambda value: 0 <= value < 1]
+
 
 @dataclasses.dataclass
 class RunConfig:
     """The keys of every script. --help shows the comment beside each field, here and in the script's subclass."""
 
     data: str = ""  # the dataset's folder, as downloaded
-    batch_size: int = 128  # samples per optimizer step, over all processes
-    micro_batch_size: int = 32  # the most samples one process holds at once; accumulation follows from it
-    epochs: int = 1  # passes over the training set
-    lr: float = 1e-3  # peak learning rate
-    seed: int = 0  # decides the initial weights, the sample order and the augmentation
+    batch_size: Count = 128  # samples per optimizer step, over all processes
+    micro_batch_size: Count = 32  # the most samples one process holds at once; accumulation follows from it
+    epochs: Count = 1  # passes over the training set
+    lr: Amount = 1e-3  # peak learning rate
+    seed: Whole = 0  # decides the initial weights, the sample order and the augmentation
     ema: bool = False  # keep a moving average of the weights
-    max_unreadable: float = 0.02  # share of the training samples that may be missing or broken; others stand in
-    max_steps: int | None = None  # pause after this many steps in all: save, score, exit. The schedule is unchanged
-    workers: int | Literal["auto"] = "auto"  # loading processes per training process; auto: what its CPUs allow
+    max_unreadable: Share = 0.02  # share of the training samples that may be missing or broken; others stand in
+    max_steps: Whole | None = None  # pause after this many steps in all: save, score, exit. The schedule is unchanged
+    workers: Whole | Literal["auto"] = "auto"  # loaders per training process; auto: what its CPUs allow
     device: Literal["auto", "cpu", "cuda"] = "auto"  # auto: cuda where there is a GPU
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # auto: bf16 where native, fp16 on older GPUs
     compile: bool | Literal["auto"] = "auto"  # torch.compile for the @compiled blocks, in training; auto: off
-    log_every: int = 20  # steps between log lines
-    save_every: int = 1000  # steps between numbered checkpoints; last.pt is also saved every 10 minutes
-    eval_every: int = 1  # epochs between evaluations
-    keep: int = 1  # numbered checkpoints kept
+    log_every: Count = 20  # steps between log lines
+    save_every: Count = 1000  # steps between numbered checkpoints; last.pt is also saved every 10 minutes
+    eval_every: Count = 1  # epochs between evaluations
+    keep: Whole = 1  # numbered checkpoints kept
     tensorboard: bool = False  # mirror the log in TensorBoard
     wandb: bool = False  # mirror the log in Weights & Biases
 
@@ -336,11 +343,6 @@ class RunConfig:
     def free_keys(self) -> set[str]:
         """Those that may change on resuming. Every other key is the recipe."""
         return {field.name for field in dataclasses.fields(RunConfig)} - {"batch_size", "lr", "seed", "ema"}
-
-    def __post_init__(self) -> None:
-        self.require_at_least(1, "batch_size", "micro_batch_size", "epochs", "log_every", "save_every", "eval_every")
-        self.require_at_least(0, "lr", "seed", "max_steps", "workers", "keep")
-        self.require_share("max_unreadable")
 
     @property
     def data_path(self) -> Path:
@@ -353,17 +355,6 @@ class RunConfig:
 
     def most_unreadable(self, samples: int) -> int:
         return math.ceil(round(self.max_unreadable * samples, 6))
-
-    def require_at_least(self, least: float, *keys: str) -> None:
-        for key in keys:
-            value = getattr(self, key)
-            require(value in (None, "auto") or value >= least, f"{key}: expected at least {least}, got {value}")
-
-    def require_share(self, *keys: str, below_one: bool = False) -> None:
-        for key in keys:
-            value = getattr(self, key)
-            fits = value == "auto" or (0 <= value < 1 if below_one else 0 <= value <= 1)
-            require(fits, f"{key}: expected 0 to {'below ' * below_one}1, got {value}")
 
 
 ConfigT = TypeVar("ConfigT", bound=RunConfig)
@@ -380,6 +371,10 @@ def _convert(value: Any, kind: Any) -> Any:
         for option in options:
             with contextlib.suppress(ValueError):
                 return _convert(value, option)
+    elif origin is Annotated:
+        number, is_allowed = _convert(value, options[0]), options[2]
+        if is_allowed(number):
+            return number
     elif origin is list and isinstance(value, list):
         return [_convert(item, options[0]) for item in value]
     elif isinstance(value, str):
@@ -396,8 +391,11 @@ def _convert(value: Any, kind: Any) -> Any:
 
 
 def _describe(kind: Any) -> str:
-    if typing.get_origin(kind) in (typing.Union, types.UnionType, Literal):
-        return " or ".join(map(_describe, typing.get_args(kind)))
+    origin, parts = typing.get_origin(kind), list(map(_describe, typing.get_args(kind)))
+    if origin is Annotated:
+        return " ".join(parts[:2])
+    if origin:
+        return f"list[{parts[0]}]" if origin is list else " or ".join(parts)
     return kind.__name__.removesuffix("Type") if isinstance(kind, type) else str(kind)
 
 
@@ -422,7 +420,7 @@ def _parse_yaml(text: str, source: str) -> yaml.Node | None:
 
 
 def _typed_value(schema: type[RunConfig], key: str, value: yaml.Node | str, source: str) -> Any:
-    kinds = typing.get_type_hints(schema)
+    kinds = typing.get_type_hints(schema, include_extras=True)
     if key not in kinds:
         hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(key.lower(), kinds, n=1))
         raise UserError(f"{source}: unknown key {key!r}{hint}")

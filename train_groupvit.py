@@ -39,7 +39,7 @@ from torch.utils.checkpoint import checkpoint as recompute
 from torch.utils.data import ConcatDataset, default_collate
 
 import common
-from common import print0, require
+from common import Amount, BelowOne, Count, Share, Whole, print0, require
 
 CLASS_TEMPLATES = ["itap of a {}.", "a bad photo of a {}.", "a origami {}.", "a photo of the large {}."]
 CLASS_TEMPLATES += ["a {} in a video game.", "art of the {}.", "a photo of the small {}."]
@@ -48,37 +48,37 @@ CLASS_TEMPLATES += ["a {} in a video game.", "art of the {}.", "a photo of the s
 @dataclass
 class Config(common.RunConfig):
     # The paper's recipe. RunConfig holds the keys for hardware, logging and saving.
-    batch_size: int = 4096  # pairs per optimizer step, over all processes; each is a negative for all the others
-    micro_batch_size: int = 64  # the most pairs one process holds at once; the gradient does not depend on it
-    epochs: int = 30  # passes over the training set
-    warmup_epochs: float = 2  # of linear warm-up; the cosine starts at step 0 all the same
-    lr: float = 1.6e-3  # peak learning rate
-    warmup_lr: float = 4e-6  # where the warm-up starts
-    min_lr: float = 4e-5  # where the cosine ends
-    lr_batch_size: int = 4096  # the three rates are for this batch, and scale linearly with batch_size
-    weight_decay: float = 0.05  # AdamW's, on all but the vectors
+    batch_size: Count = 4096  # pairs per optimizer step, over all processes; each is a negative for all the others
+    micro_batch_size: Count = 64  # the most pairs one process holds at once; the gradient does not depend on it
+    epochs: Count = 30  # passes over the training set
+    warmup_epochs: Amount = 2  # of linear warm-up; the cosine starts at step 0 all the same
+    lr: Amount = 1.6e-3  # peak learning rate
+    warmup_lr: Amount = 4e-6  # where the warm-up starts
+    min_lr: Amount = 4e-5  # where the cosine ends
+    lr_batch_size: Count = 4096  # the three rates are for this batch, and scale linearly with batch_size
+    weight_decay: Amount = 0.05  # AdamW's, on all but the vectors
     max_grad_norm: float = 5.0  # the gradient is clipped to this norm
-    multi_label: int = 3  # prompts made from the words of each caption; 0 turns the multi-label loss off
+    multi_label: Whole = 3  # prompts made from the words of each caption; 0 turns the multi-label loss off
     freeze: list[str] = field(default_factory=list)  # patterns of parameters that stay as they are, such as encoders.*
-    ema_decay: float = 0.999  # with ema=true, which no published recipe has
+    ema_decay: Share = 0.999  # with ema=true, which no published recipe has
 
     # The model
     image_size: list[int] = field(default_factory=lambda: [224, 224])  # height and width, to train and to classify
-    patch: int = 16  # pixels along its side
-    position_grid: int = 14  # side of the table of positions, which is resampled to any other grid of patches
-    width: int = 384  # of the image encoder
-    heads: int = 6  # of its attention
-    depths: list[int] = field(default_factory=lambda: [6, 3, 3])  # blocks before each grouping, and after the last
-    group_tokens: list[int] = field(default_factory=lambda: [64, 8])  # learned tokens that join each grouping stage
-    groups: list[int] = field(default_factory=lambda: [64, 8])  # tokens that leave it
-    drop_path: float = 0.1  # stochastic depth in the last block; it rises linearly from 0
+    patch: Count = 16  # pixels along its side
+    position_grid: Count = 14  # side of the table of positions, which is resampled to any other grid of patches
+    width: Count = 384  # of the image encoder
+    heads: Count = 6  # of its attention
+    depths: list[Whole] = field(default_factory=lambda: [6, 3, 3])  # blocks before each grouping, and after the last
+    group_tokens: list[Count] = field(default_factory=lambda: [64, 8])  # learned tokens that join each grouping stage
+    groups: list[Count] = field(default_factory=lambda: [64, 8])  # tokens that leave it
+    drop_path: BelowOne = 0.1  # stochastic depth in the last block; it rises linearly from 0
     gumbel: bool = True  # add noise to the assignments in training
-    text_width: int = 256  # of the text encoder
-    text_heads: int = 4  # of its attention
-    text_depth: int = 12  # its blocks
+    text_width: Count = 256  # of the text encoder
+    text_heads: Count = 4  # of its attention
+    text_depth: Count = 12  # its blocks
     text_length: int = 77  # tokens; longer texts are cut
-    projector_width: int = 4096  # hidden units of each projector
-    embedding_size: int = 256  # of the space that images and texts share
+    projector_width: Count = 4096  # hidden units of each projector
+    embedding_size: Count = 256  # of the space that images and texts share
     tokenizer: str = ""  # a hub id, a folder or a tokenizer.json; by default the weights' own, else OpenAI's CLIP's
 
     # The data. Paths start at `data` or at the current folder. auto: what `data` holds under a known name; []: none.
@@ -89,14 +89,16 @@ class Config(common.RunConfig):
     class_names: str = ""  # for classification: a file, or `imagenet`; by default classes.txt, or the folders' names
     mask_names: str = ""  # for segmentation: a file; by default the paper's names, or classes.txt
     reid_split: Literal["auto", "val", "test"] = "auto"  # auto: val during training, test for --eval
-    stretch: int | Literal["auto"] = "auto"  # neighbours in a shard that are read together; auto: batch_size / 8, to 64
+    stretch: Count | Literal["auto"] = (
+        "auto"  # a shard's neighbours to read together; auto: batch_size / 8, to 64
+    )
     index_folder: str = "~/.cache/train_groupvit"  # keeps the index of each shard
 
     # The augmentation
-    min_crop_area: float = 0.08  # share of the image
+    min_crop_area: Share = 0.08  # share of the image
     mirror: bool = True  # half of the images
-    rand_augment: int = 2  # operations drawn for an image, of which each is applied half of the time
-    erase: float = 0.25  # share of the images in which noise replaces a box
+    rand_augment: Whole = 2  # operations drawn for an image, of which each is applied half of the time
+    erase: Share = 0.25  # share of the images in which noise replaces a box
     prompt_templates: str = ""  # for multi_label: a text with {} for the word, or a file of several; default: CLIP's 80
 
     # Zero-shot use
@@ -104,28 +106,20 @@ class Config(common.RunConfig):
     mask_templates: str = "a photo of a {}."  # the same for segmentation
     mask_size: int = 448  # short side to which an image is scaled for segmentation
     window: int = 448  # side of the windows, which overlap by half; 2048 takes each image whole
-    background_threshold: float | Literal["auto"] = "auto"  # groups that score less; auto: 0.95, on Context 0.35
+    background_threshold: Share | Literal["auto"] = "auto"  # groups that score less; auto: 0.95, on Context 0.35
     person_size: list[int] = field(default_factory=lambda: [384, 128])  # to which ReID test images are squeezed
 
     is_pretrained = True
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_at_least(2, "batch_size", "text_length")
-        self.require_at_least(1, "lr_batch_size", "patch", "position_grid", "width", "heads", "text_width", "stretch")
-        self.require_at_least(1, "text_heads", "text_depth", "projector_width", "embedding_size")
-        self.require_at_least(0, "warmup_epochs", "warmup_lr", "min_lr", "weight_decay", "multi_label", "rand_augment")
-        self.require_at_least(2 * self.patch, "mask_size", "window")
-        self.require_share("ema_decay", "min_crop_area", "erase", "background_threshold")
-        self.require_share("drop_path", below_one=True)
+        require(min(self.batch_size, self.text_length) >= 2, "batch_size and text_length: expected at least 2")
+        require(min(self.mask_size, self.window) >= 2 * self.patch, "mask_size and window: expected at least 2 patches")
         require(self.max_grad_norm > 0, f"max_grad_norm: expected more than 0, got {self.max_grad_norm}")
         for key, size in (("image_size", self.image_size), ("person_size", self.person_size)):
             require(len(size) == 2 and min(size) >= self.patch, f"{key}: expected [height, width] of at least a patch")
         require(self.width % self.heads == self.text_width % self.text_heads == 0, "heads must divide their width")
         stages_match = len(self.depths) - 1 == len(self.group_tokens) == len(self.groups) > 0
         require(stages_match, "group_tokens and groups: expected one number for each of the depths but the last")
-        require(min(self.group_tokens + self.groups) > 0, "group_tokens and groups: expected at least 1")
-        require(min(self.depths) >= 0, "depths: expected at least 0")
 
     def free_keys(self) -> set[str]:
         return super().free_keys() | {"tokenizer", "index_folder"}

@@ -30,7 +30,7 @@ from PIL import Image, ImageDraw, ImageFilter
 from torch import Tensor, nn
 
 import common
-from common import print0, require
+from common import Amount, BelowOne, Count, print0, require
 
 Distance = Literal["smoothl1", "wing", "l1", "l2"]
 
@@ -38,16 +38,16 @@ Distance = Literal["smoothl1", "wing", "l1", "l2"]
 @dataclass
 class Config(common.RunConfig):
     # The paper's recipe. RunConfig holds the keys for hardware, logging and saving.
-    batch_size: int = 128  # faces per optimizer step, over all processes
-    epochs: int = 500  # passes over the training set
+    batch_size: Count = 128  # faces per optimizer step, over all processes
+    epochs: Count = 500  # passes over the training set
     optimizer: Literal["adam", "sgd", "rmsprop"] = "adam"  # adam, sgd or rmsprop
-    lr: float = 1e-3  # learning rate until the first milestone
+    lr: Amount = 1e-3  # learning rate until the first milestone
     milestones: list[int] = field(default_factory=lambda: [200, 350, 450])  # epochs after which lr drops
-    lr_drop: float = 0.1  # factor at each milestone
-    momentum: float = 0.9  # of SGD and RMSprop; Adam's beta1
-    beta2: float = 0.999  # decay of the squared gradients in Adam and RMSprop
-    weight_decay: float = 0.0  # the authors configure 1e-5, but it never reaches their Adam
-    max_grad_norm: float | None = None  # clip the gradient to this norm
+    lr_drop: Amount = 0.1  # factor at each milestone
+    momentum: BelowOne = 0.9  # of SGD and RMSprop; Adam's beta1
+    beta2: BelowOne = 0.999  # decay of the squared gradients in Adam and RMSprop
+    weight_decay: Amount = 0.0  # the authors configure 1e-5, but it never reaches their Adam
+    max_grad_norm: Amount | None = None  # clip the gradient to this norm
     ema: bool = True  # keep a moving average of the weights
     ema_half_life: float = 10_000  # in faces; shorten it for short runs
     sync_bn: bool = True  # share BatchNorm statistics between GPUs
@@ -61,14 +61,14 @@ class Config(common.RunConfig):
 
     # The network
     input_size: int = 256  # side of the crop in pixels; a multiple of 4 x 2^depth
-    stacks: int = 4  # hourglasses
-    width: int = 256  # channels in each; a multiple of 8
-    depth: int = 4  # times that each halves its maps
+    stacks: Count = 4  # hourglasses
+    width: Count = 256  # channels in each; a multiple of 8
+    depth: Count = 4  # times that each halves its maps
     coordinates: bool = True  # give the stem and each hourglass the pixels' coordinates
     attention: bool = True  # mask the heatmaps by predicted point and edge maps (ADNet's AAM)
 
     # The landmark scheme; each dataset's config sets it
-    points: int = 98  # landmarks on a face, numbered from 0
+    points: Count = 98  # landmarks on a face, numbered from 0
     edges: list[list[int]] = field(default_factory=list)  # contours; a closed one ends with its first point again
     flip_pairs: list[list[int]] = field(default_factory=list)  # points that swap in a mirror; none: no flipping
     normaliser: list[list[int]] = field(default_factory=list)  # NME's unit: two groups of points; none: the crop's side
@@ -78,10 +78,7 @@ class Config(common.RunConfig):
     test_folders: list[str] = field(default_factory=list)  # the same for testing
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_at_least(1, "stacks", "depth", "points", "width", "ema_half_life")
-        self.require_at_least(0, "lr_drop", "weight_decay", "max_grad_norm")
-        self.require_share("momentum", "beta2", below_one=True)
+        require(self.ema_half_life >= 1, f"ema_half_life: expected at least 1, got {self.ema_half_life}")
         require(0 < self.failure_threshold <= 1, "failure_threshold: expected a fraction, such as 0.1 for 10%")
         require(self.width % 8 == 0, f"width: expected a multiple of 8, got {self.width}")
         unit = 4 * 2**self.depth

@@ -33,7 +33,7 @@ from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor, nn
 
 import common
-from common import print0, require
+from common import Amount, Count, Share, Whole, print0, require
 
 Method = Literal["clip", "vifi", "vifi_image", "vifi_text", "vifi_prompted", "tc_clip"]
 
@@ -41,31 +41,31 @@ Method = Literal["clip", "vifi", "vifi_image", "vifi_text", "vifi_prompted", "tc
 @dataclass
 class Config(common.RunConfig):
     # ViFi-CLIP's recipe for Kinetics-400. RunConfig holds the keys for hardware, logging and saving.
-    batch_size: int = 512  # clips per optimizer step, over all processes
-    micro_batch_size: int = 4  # the most clips one process holds at once; accumulation follows from it
-    epochs: int = 30  # passes over the training set
-    warmup_epochs: float = 5  # of linear warm-up; the cosine starts at step 0 all the same
-    lr: float = 2.2e-5  # peak learning rate; the cosine ends at a hundredth of it
-    lr_lag: float = 0.0  # steps by which the rate trails the schedule; the authors' is 1 / their accumulation
-    weight_decay: float = 0.001  # AdamW's, on every trained tensor
-    label_smoothing: float = 0.1  # share of the target that is spread over all classes
-    ema_decay: float = 0.999  # with ema=true, which no published recipe has
-    seed: int = 1024  # decides new weights, the sample order, the augmentation and the `shots`
+    batch_size: Count = 512  # clips per optimizer step, over all processes
+    micro_batch_size: Count = 4  # the most clips one process holds at once; accumulation follows from it
+    epochs: Count = 30  # passes over the training set
+    warmup_epochs: Amount = 5  # of linear warm-up; the cosine starts at step 0 all the same
+    lr: Amount = 2.2e-5  # peak learning rate; the cosine ends at a hundredth of it
+    lr_lag: Share = 0.0  # steps by which the rate trails the schedule; the authors' is 1 / their accumulation
+    weight_decay: Amount = 0.001  # AdamW's, on every trained tensor
+    label_smoothing: Share = 0.1  # share of the target that is spread over all classes
+    ema_decay: Share = 0.999  # with ema=true, which no published recipe has
+    seed: Whole = 1024  # decides new weights, the sample order, the augmentation and the `shots`
 
     # The model
     method: Method = "vifi"  # clip (untrained), vifi, vifi_image, vifi_text, vifi_prompted or tc_clip
     backbone: str = common.OPENAI_CLIP  # any CLIP ViT: a hub id, a folder, OpenAI's .pt or a state dict
     tokenizer: str = ""  # a hub id, a folder or a tokenizer.json; by default the backbone's, else OpenAI's
-    frames: int = 16  # in a clip
+    frames: Count = 16  # in a clip
     template: str = "auto"  # a class's text, with {} for its name, or a file of several; auto: the method's
     split_capitals: bool | Literal["auto"] = "auto"  # read TaiChi as Tai Chi; auto: for tc_clip
-    prompt_tokens: int = 4  # vifi_prompted and tc_clip: learned tokens before the text
-    prompt_depth: int = 9  # vifi_prompted: blocks of each tower that get prompts
-    prompt_lr_factor: float = 10.0  # tc_clip: on the rate of the prompts and of the layer that adapts them
-    context_tokens: int = 96  # tc_clip: tokens that summarise a clip
-    seed_share: float = 0.3  # tc_clip: of each frame's patches, those that go into the summary
-    merges_per_round: int = 100  # tc_clip: the most tokens that one round of merging removes
-    weight_ensemble: float = 1.0  # for --eval and --predict: the fine-tuned weights' share; the rest is the backbone's
+    prompt_tokens: Count = 4  # vifi_prompted and tc_clip: learned tokens before the text
+    prompt_depth: Count = 9  # vifi_prompted: blocks of each tower that get prompts
+    prompt_lr_factor: Amount = 10.0  # tc_clip: on the rate of the prompts and of the layer that adapts them
+    context_tokens: Count = 96  # tc_clip: tokens that summarise a clip
+    seed_share: Share = 0.3  # tc_clip: of each frame's patches, those that go into the summary
+    merges_per_round: Count = 100  # tc_clip: the most tokens that one round of merging removes
+    weight_ensemble: Share = 1.0  # for --eval and --predict: the fine-tuned weights' share; the rest is the backbone's
 
     # The data. Files that are not named here are looked for under `data`.
     train_list: str = ""  # lines of PATH LABEL, or an official split file
@@ -74,28 +74,22 @@ class Config(common.RunConfig):
     splits: list[int] = field(default_factory=lambda: [1])  # of UCF101's or HMDB51's three
     novel_labels: str = ""  # base-to-novel: the classes that are scored apart and never trained on
     novel_list: str = ""  # their videos, unless val_list is an official file, which has them
-    shots: int | None = None  # train on this many videos of each class
-    max_unreadable: float = 0.2  # share of the training videos that may be missing or broken
-    test_clips: int = 1  # views in time
+    shots: Count | None = None  # train on this many videos of each class
+    max_unreadable: Share = 0.2  # share of the training videos that may be missing or broken
+    test_clips: Count = 1  # views in time
     test_crops: int = 1  # views in space: 1 or 3
 
     # The augmentation
     mirror: bool | Literal["auto"] = "auto"  # half of the clips; auto: unless classes tell left from right, as in SSv2
-    colour_jitter: float = 0.8  # share of the clips
-    grey: float = 0.2  # share of the clips
-    mixup_alpha: float = 0.8  # of mixup's Beta distribution; 0 turns it off
-    cutmix_alpha: float = 1.0  # the same for CutMix; with both on, each gets half of the groups
-    mix_group: int = 4  # clips that are mixed among themselves: one GPU's, for the authors
+    colour_jitter: Share = 0.8  # share of the clips
+    grey: Share = 0.2  # share of the clips
+    mixup_alpha: Amount = 0.8  # of mixup's Beta distribution; 0 turns it off
+    cutmix_alpha: Amount = 1.0  # the same for CutMix; with both on, each gets half of the groups
+    mix_group: Count = 4  # clips that are mixed among themselves: one GPU's, for the authors
 
     is_pretrained = True
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_at_least(1, "frames", "prompt_tokens", "prompt_depth", "context_tokens", "merges_per_round")
-        self.require_at_least(1, "shots", "test_clips", "mix_group")
-        self.require_at_least(0, "warmup_epochs", "weight_decay", "prompt_lr_factor", "mixup_alpha", "cutmix_alpha")
-        self.require_share("lr_lag", "ema_decay", "label_smoothing", "seed_share", "weight_ensemble")
-        self.require_share("colour_jitter", "grey")
         require(self.test_crops in (1, 3), f"test_crops: expected 1 or 3, got {self.test_crops}")
         require(self.splits and set(self.splits) <= {1, 2, 3}, "splits: expected some of [1, 2, 3]")
 

@@ -31,35 +31,35 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 import common
-from common import print0, require
+from common import Amount, BelowOne, Count, print0, require
 
 
 @dataclass
 class Config(common.RunConfig):
     # The paper's first stage. RunConfig holds the keys for hardware, logging and saving.
-    batch_size: int = 128  # dialogs per optimizer step, over all processes
-    micro_batch_size: int = 128  # the most dialogs one process holds at once; more of them share more prefixes
-    epochs: int = 15  # passes over the training set
-    lr: float = 4e-3  # Adamax's peak learning rate
-    warmup_epochs: float = 1  # of linear warm-up
-    warmup_factor: float = 0.2  # share of lr at which it starts
+    batch_size: Count = 128  # dialogs per optimizer step, over all processes
+    micro_batch_size: Count = 128  # the most dialogs one process holds at once; more of them share more prefixes
+    epochs: Count = 15  # passes over the training set
+    lr: Amount = 4e-3  # Adamax's peak learning rate
+    warmup_epochs: Amount = 1  # of linear warm-up
+    warmup_factor: Amount = 0.2  # share of lr at which it starts
     milestones: list[float] = field(default_factory=lambda: [5.0, 7.0, 9.0])  # epochs at which the rate falls
-    gamma: float = 0.4  # by this factor
+    gamma: Amount = 0.4  # by this factor
     step_per: Literal["auto", "round", "dialog"] = "auto"  # 10 steps a batch, or 1; auto: dialog for lf and rva
     loss: Literal["ce", "r0", "r1", "r2", "r3", "r4"] = "ce"  # r0 to r4 are stage 2, on the dense annotations
-    ce_weight: float = 1  # of the true answer's cross-entropy within r0 to r4; it protects MRR
-    ema_decay: float = 0.999  # with ema=true, which no published recipe has
+    ce_weight: Amount = 1  # of the true answer's cross-entropy within r0 to r4; it protects MRR
+    ema_decay: BelowOne = 0.999  # with ema=true, which no published recipe has
 
     # The model
     encoder: Literal["lf", "lf_enhanced", "hciae", "coatt", "rva"] = "lf_enhanced"  # lf_enhanced is the paper's LF
     p1: bool | Literal["auto"] = "auto"  # principle 1: no direct way from history to answer; auto: on, but lf has none
     decoder: Literal["disc", "gen"] = "disc"  # score an option by its state, or by its likelihood
-    embedding_size: int = 300  # of a word
-    hidden_size: int = 512  # of the LSTMs and the attention
-    layers: int = 2  # of each LSTM
-    feature_size: int = 2048  # of a region
-    dropout: float = 0.4  # between an LSTM's layers; also the only rate of lf and gen
-    dropout_fc: float = 0.25  # everywhere else
+    embedding_size: Count = 300  # of a word
+    hidden_size: Count = 512  # of the LSTMs and the attention
+    layers: Count = 2  # of each LSTM
+    feature_size: Count = 2048  # of a region
+    dropout: BelowOne = 0.4  # between an LSTM's layers; also the only rate of lf and gen
+    dropout_fc: BelowOne = 0.25  # everywhere else
     glove: str = "auto"  # first embedding: GloVe's text file, glove.npy, or none; auto: what `data` holds, else none
 
     # The data
@@ -67,16 +67,12 @@ class Config(common.RunConfig):
     features: str = "features_faster_rcnn_x101_{split}.h5"  # their files, in `data`
     in_memory: bool = False  # read all features at the start; train's take 36 GB in each training process
     overfit: bool = False  # use only the first 5 dialogs of each split, and score the trained ones too
-    min_count: int = 5  # rarer words are <UNK>
+    min_count: Count = 5  # rarer words are <UNK>
     max_length: int = 20  # questions and answers keep one token fewer than this, captions one fewer than twice this
     cache_folder: str = "~/.cache/train_visdial"  # keeps each file of dialogs as arrays
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_at_least(1, "embedding_size", "hidden_size", "layers", "feature_size", "min_count")
-        self.require_at_least(0, "warmup_epochs", "warmup_factor", "gamma", "ce_weight")
         require(2 <= self.max_length <= 200, f"max_length: expected 2 to 200, got {self.max_length}")
-        self.require_share("dropout", "dropout_fc", "ema_decay", below_one=True)
         self.p1 = self.encoder != "lf" if self.p1 == "auto" else self.p1
         require(not (self.p1 and self.encoder == "lf"), "p1: lf has no such version; lf_enhanced is the paper's LF")
         require(not (self.dense and self.decoder == "gen"), f"loss: {self.loss} needs decoder=disc")

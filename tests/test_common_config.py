@@ -1,7 +1,10 @@
 import dataclasses
+import importlib
+import typing
 
 import pytest
 import yaml
+from conftest import TASKS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import config
@@ -46,7 +49,7 @@ def test_the_declared_type_decides_in_files_and_overrides(tmp_path, key, text, v
     [
         ("lr: 1\nepoch: 3", r"recipe.yml:2: unknown key 'epoch'; did you mean epochs"),
         ("lr: 1\n\nlr: 2", r"recipe.yml:3: lr is given twice"),
-        ("epochs: 1.5", r"recipe.yml:1: epochs: expected int, got '1.5'"),
+        ("epochs: 1.5", r"recipe.yml:1: epochs: expected int from 1, got '1.5'"),
         ("lr: nan", "lr: expected float"),
         ("ema: maybe", "ema: expected bool"),
         ("optimizer: lion", "optimizer: expected adam or sgd or rmsprop"),
@@ -56,7 +59,10 @@ def test_the_declared_type_decides_in_files_and_overrides(tmp_path, key, text, v
         ("- lr", "expected lines of `key: value`"),
         ("_base_: recipe.yml", "leads back"),
         ("_base_: absent.yml", "absent.yml: No such file"),
-        ("batch_size: 0", "batch_size: expected at least 1"),
+        ("batch_size: 0", "recipe.yml:1: batch_size: expected int from 1, got '0'"),
+        ("workers: -1", "workers: expected int from 0 or auto"),
+        ("max_unreadable: 20", "max_unreadable: expected float from 0 to 1"),
+        ("momentum: 1", "momentum: expected float from 0 to below 1"),
         ("input_size: 100", "input_size: expected a multiple of 64"),
         ("points: 5\nedges: [[0, 5]]", r"edges: \[5\] not among the 5 points"),
         ("flip_pairs: [[0, 1], [1, 2]]", "flip_pairs"),
@@ -67,6 +73,13 @@ def test_the_declared_type_decides_in_files_and_overrides(tmp_path, key, text, v
 def test_mistakes_are_named(tmp_path, text, message):
     with pytest.raises(common.UserError, match=message):
         load(tmp_path, text)
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_a_script_that_gives_a_shared_key_its_own_default_keeps_its_limits(name):
+    schemas = common.RunConfig, importlib.import_module(f"train_{name}").Config
+    shared, own = (typing.get_type_hints(schema, include_extras=True) for schema in schemas)
+    assert {key: own[key] for key in shared} == shared
 
 
 def test_later_sources_win(tmp_path):

@@ -128,7 +128,7 @@ def test_a_missing_photo_is_replaced_in_training_and_refused_in_scoring(tasks, t
 def test_mistakes_end_in_one_line_and_status_2(task, tmp_path):
     (tmp_path / "empty").mkdir()
     assert "unknown key 'epoch'" in task.start(tmp_path, "epoch=3", ranks=2).refusal()
-    assert "lr: expected float, got 'fast'" in task.start(tmp_path, "lr=fast").refusal()
+    assert "lr: expected float from 0, got 'fast'" in task.start(tmp_path, "lr=fast").refusal()
     for flags in ([], ["--eval", "--weights", task.unbroken(ranks=1) / "last.pt"]):
         assert str(tmp_path / "empty") in task.start(tmp_path, f"data={tmp_path / 'empty'}", flags=flags).refusal()
 
