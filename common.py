@@ -1456,6 +1456,42 @@ class ClipTokenizer:
         return list(self._bpe.encode(" ".join(text.lower().split())).ids)
 
 
+class PackedTexts(NamedTuple):
+    """For a causal transformer: R rows of L tokens, in each of which up to E texts end."""
+
+    tokens: Tensor  # (R, L)
+    positions: Tensor  # (R, L) of each token within its text
+    visible: Tensor  # (R, L, L) what each token attends to: itself and those before it in its text
+    ends: Tensor  # (R, E) where the row's texts end; padded with 0
+    order: Tensor  # each text's place among the R x E ends
+
+    def take(self, rows: Tensor) -> "PackedTexts":
+        return PackedTexts(self.tokens[rows], self.positions[rows], self.visible[rows], self.ends[rows], self.order)
+
+
+def pack_texts(texts: Sequence[tuple[int, ...]], row_length: int) -> PackedTexts:
+    """Texts lie end to end in sorted order. Each leaves out the beginning that it shares with the one before it."""
+    length, places = max([row_length, *map(len, texts)]), {}
+    rows: list[list[tuple[int, int]]] = [[]]  # of (position, token)
+    row_ends: list[list[int]] = [[]]
+    for before, text in itertools.pairwise([(), *sorted(set(texts))]):
+        shared = next((n for n, token in enumerate(before) if token != text[n]), len(before))
+        if len(rows[-1]) + len(text) - shared > length:
+            shared = 0
+            rows.append([])
+            row_ends.append([])
+        rows[-1] += enumerate(text[shared:], shared)
+        places[text] = len(rows) - 1, len(row_ends[-1])
+        row_ends[-1].append(len(rows[-1]) - 1)
+    length, most_ends = length if len(rows) > 1 else len(rows[0]) or 1, max(map(len, row_ends))
+    positions, tokens = np.array([row + [(0, 0)] * (length - len(row)) for row in rows]).transpose(2, 0, 1).copy()
+    ends = np.array([own + [0] * (most_ends - len(own)) for own in row_ends], np.int64)
+    # A token is seen until another takes its position, or an earlier one.
+    is_replaced = np.logical_or.accumulate(np.tril(positions[:, :, None] <= positions[:, None], -1), axis=1)
+    order = np.array([places[text][0] * most_ends + places[text][1] for text in texts], np.int64)
+    return PackedTexts(*map(torch.from_numpy, (tokens, positions, np.tril(~is_replaced), ends, order)))
+
+
 def load_tokenizer(
     asked: str, checkpoint: Mapping[str, Any], source: object, backbone: str = OPENAI_CLIP
 ) -> ClipTokenizer:

@@ -39,7 +39,7 @@ from torch.utils.checkpoint import checkpoint as recompute
 from torch.utils.data import ConcatDataset, default_collate
 
 import common
-from common import Amount, BelowOne, Count, Share, Whole, print0, require
+from common import Amount, BelowOne, Count, PackedTexts, Share, Whole, print0, require
 
 CLASS_TEMPLATES = ["itap of a {}.", "a bad photo of a {}.", "a origami {}.", "a photo of the large {}."]
 CLASS_TEMPLATES += ["a {} in a video game.", "art of the {}.", "a photo of the small {}."]
@@ -89,9 +89,7 @@ class Config(common.RunConfig):
     class_names: str = ""  # for classification: a file, or `imagenet`; by default classes.txt, or the folders' names
     mask_names: str = ""  # for segmentation: a file; by default the paper's names, or classes.txt
     reid_split: Literal["auto", "val", "test"] = "auto"  # auto: val during training, test for --eval
-    stretch: Count | Literal["auto"] = (
-        "auto"  # a shard's neighbours to read together; auto: batch_size / 8, to 64
-    )
+    stretch: Count | Literal["auto"] = "auto"  # a shard's neighbours to read together; auto: batch_size / 8, to 64
     index_folder: str = "~/.cache/train_groupvit"  # keeps the index of each shard
 
     # The augmentation
@@ -445,34 +443,9 @@ def tokenize(text: str, tokenizer: common.ClipTokenizer, length: int) -> list[in
     return [tokenizer.start, *ids[: length - 2], tokenizer.end]
 
 
-def pack_texts(texts: Sequence[Sequence[int]], end: int) -> list[Tensor]:
-    """Tokens (R, L), their positions (R, L), and where each text's first `end` lies in the flattened rows.
-
-    Texts lie end to end, so a long one costs no padding for the others. Equal texts share their tokens.
-    """
-    cut = [tuple(text[: text.index(end) + 1]) for text in texts]
-    waiting = sorted(set(cut), key=lambda text: (len(text), text))
-    length = max(64, len(waiting[-1]) if waiting else 0)
-    tokens: list[int] = []
-    positions: list[int] = []
-    ends = {}
-    shortest, longest = 0, len(waiting) - 1
-    while shortest <= longest:
-        room = length - len(tokens) % length
-        if len(waiting[longest]) <= room:
-            text, longest = waiting[longest], longest - 1
-        elif len(waiting[shortest]) <= room:
-            text, shortest = waiting[shortest], shortest + 1
-        else:
-            tokens += [0] * room
-            positions += [0] * room
-            continue
-        tokens += text
-        positions += range(len(text))
-        ends[text] = len(tokens) - 1
-    padding = [0] * (-len(tokens) % length if tokens else length)
-    rows = [np.array(values + padding).reshape(-1, length) for values in (tokens, positions)]
-    return [*map(torch.from_numpy, rows), torch.from_numpy(np.array([ends[text] for text in cut], np.int64))]
+def pack_texts(texts: Iterable[list[int]]) -> PackedTexts:
+    """Each up to its first end token."""
+    return common.pack_texts([tuple(text[: text.index(text[-1]) + 1]) for text in texts], row_length=64)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -579,10 +552,10 @@ class TrainingPairs:
         texts = [caption, *make_prompts(caption, self.templates, self.cfg.multi_label)]
         return *augment(image, self.cfg), [tokenize(text, self.tokenizer, self.cfg.text_length) for text in texts]
 
-    def collate(self, samples: Sequence[Any]) -> list[Tensor]:
+    def collate(self, samples: Sequence[Any]) -> list[Any]:
         pixels, erased, texts = zip(*samples, strict=True)
-        packed = pack_texts(list(itertools.chain(*texts)), self.tokenizer.end)
-        return [torch.from_numpy(np.stack(pixels)), torch.from_numpy(np.stack(erased)), *packed]
+        packed = pack_texts(itertools.chain(*texts))
+        return [torch.from_numpy(np.stack(pixels)), torch.from_numpy(np.stack(erased)), packed]
 
 
 def read_training_set(run: common.Run[Config], tokenizer: common.ClipTokenizer) -> tuple[TrainingPairs, int]:
@@ -667,10 +640,10 @@ class RetrievalSet:
         ids = [tokenize(text, self.tokenizer, cfg.text_length) for text in texts]
         return np.array(image), index if person is None else person, ids
 
-    def collate(self, samples: Sequence[Any]) -> list[Tensor]:
+    def collate(self, samples: Sequence[Any]) -> list[Any]:
         owners = torch.tensor([identity for _, identity, texts in samples for _ in texts], dtype=torch.int64)
-        packed = pack_texts([text for *_, texts in samples for text in texts], self.tokenizer.end)
-        return [*default_collate([sample[:2] for sample in samples]), owners, *packed]
+        packed = pack_texts(text for *_, texts in samples for text in texts)
+        return [*default_collate([sample[:2] for sample in samples]), owners, packed]
 
 
 IGNORED, UNKNOWN = -1, -2  # labels of pixels
@@ -931,15 +904,12 @@ class TextEncoder(nn.Module):
             nn.init.zeros_(block.qkv.bias)
             nn.init.zeros_(block.out.bias)
 
-    def forward(self, tokens: Tensor, positions: Tensor, ends: Tensor) -> Tensor:
-        """What pack_texts gives -> a feature (E) for each text."""
-        slots = torch.arange(tokens.shape[1], device=tokens.device)
-        behind = slots[:, None] - slots  # (L, L): how far a key lies before a query
-        visible = (behind >= 0) & (behind <= positions[:, None, :, None])  # (R, 1, L, L): its own text, up to itself
-        x = F.embedding(tokens, self.tokens) + F.embedding(positions, self.positions)
+    def forward(self, texts: PackedTexts) -> Tensor:
+        """A feature (E) for each text."""
+        x = F.embedding(texts.tokens, self.tokens) + F.embedding(texts.positions, self.positions)
         for block in self.blocks:
-            x = block(x, visible)
-        return self.last_norm(x.flatten(0, 1).index_select(0, ends))
+            x = block(x, texts.visible[:, None])
+        return self.last_norm(x.take_along_dim(texts.ends[..., None], 1).flatten(0, 1).index_select(0, texts.order))
 
 
 class Encoders(nn.Module):
@@ -949,9 +919,9 @@ class Encoders(nn.Module):
         super().__init__()
         self.image, self.text = ImageEncoder(cfg), TextEncoder(cfg, vocabulary)
 
-    def forward(self, images: Tensor, *texts: Tensor) -> Tensor:
+    def forward(self, images: Tensor, texts: PackedTexts) -> Tensor:
         """A row for each pair: the feature of its image, then those of its caption and prompts."""
-        return torch.cat([self.image(images)[0].mean(1), self.text(*texts).view(len(images), -1)], dim=1)
+        return torch.cat([self.image(images)[0].mean(1), self.text(texts).view(len(images), -1)], dim=1)
 
 
 class Projector(nn.Module):
@@ -1015,8 +985,8 @@ class GroupViT(nn.Module):
     def embed_images(self, images: Tensor) -> Tensor:
         return self.head.image(self.encoders.image(images)[0].mean(1))
 
-    def embed_texts(self, *texts: Tensor) -> Tensor:
-        return self.head.text(self.encoders.text(*texts))
+    def embed_texts(self, texts: PackedTexts) -> Tensor:
+        return self.head.text(self.encoders.text(texts))
 
     def embed_classes(self, classes: Sequence[str], key: str) -> Tensor:
         """(C, D), of unit length. Unlike CLIP, the authors average over the templates before they normalise.
@@ -1028,7 +998,7 @@ class GroupViT(nn.Module):
         with common.scoring(device, torch.float32):
             for batch in common.own_batches(texts, 512):
                 ids = [tokenize(text, self.tokenizer, self.cfg.text_length) for text in batch]
-                own.append(self.embed_texts(*common.to_device(pack_texts(ids, self.tokenizer.end), device)))
+                own.append(self.embed_texts(common.to_device(pack_texts(ids), device)))
         embeddings = common.gather_rows(own, device)
         return F.normalize(embeddings.unflatten(0, (len(classes), -1)).mean(1), dim=1)
 
@@ -1188,8 +1158,8 @@ def retrieval_scores(queries: Tensor, query_ids: Tensor, gallery: Tensor, galler
 def score_retrieval(run: common.Run[Config], model: GroupViT, test: RetrievalSet) -> dict[str, float]:
     results = []
     with run.scoring():
-        for _, (pixels, identities, owners, *texts) in run.test_batches(test):
-            embeddings = model.embed_texts(*texts), model.embed_images(normalise(pixels))
+        for _, (pixels, identities, owners, texts) in run.test_batches(test):
+            embeddings = model.embed_texts(texts), model.embed_images(normalise(pixels))
             results.append([F.normalize(embeddings[0]), owners, F.normalize(embeddings[1]), identities])
     gathered = (common.gather_rows([result[part] for result in results], run.device) for part in range(4))
     return retrieval_scores(*gathered)
@@ -1406,9 +1376,9 @@ def train_step(
 
     def encode(number: int, micro: common.MicroBatch) -> Tensor:
         common.seed_device(updater.device, noise, number)
-        pixels, erased, *texts = micro.tensors
+        pixels, erased, texts = micro.tensors
         with common.autocast(updater.device, updater.dtype):
-            return updater.forward(normalise(pixels, erased), *texts)[: micro.size]
+            return updater.forward(normalise(pixels, erased), texts)[: micro.size]
 
     features = []
     for number, micro in enumerate(updater.accumulate(batch, exchange=len(batch) == 1)):

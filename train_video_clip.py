@@ -33,7 +33,7 @@ from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor, nn
 
 import common
-from common import Amount, Count, Share, Whole, print0, require
+from common import Amount, Count, PackedTexts, Share, Whole, print0, require
 
 Method = Literal["clip", "vifi", "vifi_image", "vifi_text", "vifi_prompted", "tc_clip"]
 
@@ -227,7 +227,8 @@ class DataFolder:
     def by_class(self, part: str, hold_out: bool) -> tuple[list[Entry], str]:
         """The videos of a folder per class, and a word on which they are."""
         paths = [video.split("/") for video in self.videos]
-        shared = len(os.path.commonprefix([path[:-1] for path in paths]))  # archives unpack into a folder
+        parent = os.path.commonpath([os.path.dirname(video) for video in self.videos] or [""])
+        shared = len(Path(parent).parts)  # archives unpack into a folder
         tops = {path[shared].lower() for path in paths}
         test = next((name for name in TEST_FOLDERS if name in tops), None)
         divided, origin = test and ("train" in tops or tops <= set(TEST_FOLDERS)), f"the class folders in {self.root}"
@@ -688,23 +689,6 @@ def augment(batch: Sequence[Tensor], classes: int, cfg: Config) -> tuple[Tensor,
 # ---------------------------------------------------------------------------------------------------------------------
 # Data: class texts
 
-ROW_LENGTH = 128
-
-
-class TextRows(NamedTuple):
-    tokens: Tensor  # (R, L)
-    positions: Tensor  # (R, L) of each token within its text
-    visible: Tensor  # (R, L, L) what each token attends to: itself and those before it in its text
-    ends: Tensor  # (R, E) where the row's texts end; padded with 0
-
-    def take(self, rows: Tensor | slice) -> "TextRows":
-        return TextRows(*(tensor[rows] for tensor in self))
-
-
-class Texts(NamedTuple):
-    rows: TextRows
-    order: Tensor  # (K, C) each text's place among the R x E ends
-
 
 def split_capitals(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name)  # PlayingFIFAOnline keeps its FIFA
@@ -743,30 +727,10 @@ def class_tokens(
     return texts
 
 
-def pack_texts(texts: Sequence[tuple[int, ...]], classes: int, device: torch.device) -> Texts:
-    """Pack texts into rows, unpadded. Attention is causal, so those in a row share the tokens that they begin with."""
-    rows: list[dict[tuple[int, ...], int]] = [{}]  # the slot of each beginning's last token
-    ends: list[list[int]] = [[]]
-    places = [(0, 0)] * len(texts)
-    for number in sorted(range(len(texts)), key=lambda number: texts[number]):
-        beginnings = [texts[number][: length + 1] for length in range(len(texts[number]))]
-        if rows[-1] and len(rows[-1]) + sum(beginning not in rows[-1] for beginning in beginnings) > ROW_LENGTH:
-            rows.append({})
-            ends.append([])
-        slots = [rows[-1].setdefault(beginning, len(rows[-1])) for beginning in beginnings]
-        places[number] = len(rows) - 1, len(ends[-1])
-        ends[-1].append(slots[-1])
-    length, most_ends = max(map(len, rows)), max(map(len, ends))
-    tokens, positions = np.zeros((2, len(rows), length), np.int64)
-    visible = np.tile(np.eye(length, dtype=bool), (len(rows), 1, 1))
-    for row, slot_of in enumerate(rows):
-        for beginning, slot in slot_of.items():
-            tokens[row, slot], positions[row, slot] = beginning[-1], len(beginning) - 1
-            visible[row, slot] |= visible[row, slot_of.get(beginning[:-1], slot)]
-    padded_ends = [row + [0] * (most_ends - len(row)) for row in ends]
-    order = np.reshape([row * most_ends + end for row, end in places], (-1, classes))
-    packed = TextRows(*(torch.as_tensor(part, device=device) for part in (tokens, positions, visible, padded_ends)))
-    return Texts(packed, torch.as_tensor(order, device=device))
+def pack_texts(texts: Sequence[tuple[int, ...]], classes: int, device: torch.device) -> PackedTexts:
+    """Their `order` is (K, C)."""
+    packed = common.pack_texts(texts, row_length=128)
+    return common.to_device(packed._replace(order=packed.order.view(-1, classes)), device)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -964,29 +928,29 @@ class TextTower(nn.Module):
         self.projection = nn.Parameter(torch.empty(width, sizes.feature))
         self.prompt_adapter = PromptAdapter(width) if cfg.method == "tc_clip" else None
 
-    def forward(self, rows: TextRows) -> Tensor:
+    def forward(self, texts: PackedTexts) -> Tensor:
         """All that does not depend on a clip: features (R, E, D), or TC-CLIP's states (R, L, W) before the last block.
 
         Every text begins with the start token and the prompts, so these fill the first slots of every row.
         """
-        x = F.embedding(rows.tokens, self.tokens)
+        x = F.embedding(texts.tokens, self.tokens)
         for depth, block in enumerate(self.blocks):
             if depth < len(self.prompts):
                 x = overwrite(x, 1, self.prompts[depth])
             if depth == 0:
-                x = x + F.embedding(rows.positions, self.positions)
+                x = x + F.embedding(texts.positions, self.positions)
             if block is not self.blocks[-1]:
-                x = block(x, rows.visible)
-        return x if self.prompt_adapter else self.finish(x, rows)
+                x = block(x, texts.visible)
+        return x if self.prompt_adapter else self.finish(x, texts)
 
-    def finish(self, x: Tensor, rows: TextRows) -> Tensor:
-        return self.last_norm(self.blocks[-1](x, rows.visible, rows.ends)) @ self.projection
+    def finish(self, x: Tensor, texts: PackedTexts) -> Tensor:
+        return self.last_norm(self.blocks[-1](x, texts.visible, texts.ends)) @ self.projection
 
-    def finish_for_clips(self, x: Tensor, rows: TextRows, context: Tensor) -> Tensor:
+    def finish_for_clips(self, x: Tensor, texts: PackedTexts, context: Tensor) -> Tensor:
         """TC-CLIP's features (B, R, E, D), from the shared states and each clip's summary."""
         assert self.prompt_adapter
         prompts = self.prompt_adapter.adapt(x[:1, 1 : 1 + len(self.prompts[0])], context.detach())
-        return torch.stack([self.finish(overwrite(x, 1, own), rows) for own in prompts])
+        return torch.stack([self.finish(overwrite(x, 1, own), texts) for own in prompts])
 
 
 def class_features(features: Tensor, order: Tensor) -> Tensor:
@@ -1018,27 +982,27 @@ class VideoClip(nn.Module):
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(bool(re.match(TRAINED[cfg.method], name)) and name != "text.tokens")
 
-    def class_texts(self, classes: Sequence[str]) -> Texts:
+    def class_texts(self, classes: Sequence[str]) -> PackedTexts:
         ids = class_tokens(classes, self.templates, self.cfg, self.tokenizer, self.sizes.text_length)
         return pack_texts(ids, len(classes), self.logit_scale.device)
 
-    def encode_texts(self, texts: Texts, share_work: bool = False) -> Tensor:
+    def encode_texts(self, texts: PackedTexts, share_work: bool = False) -> Tensor:
         """The work that all clips share: class features (C, D), or TC-CLIP's states. Ranks can each do a part."""
-        rows, count = texts.rows, len(texts.rows.tokens)
         ranks, rank = (common.get_world_size(), common.get_rank()) if share_work else (1, 0)
-        each = math.ceil(count / ranks)  # spare ranks repeat rows, as DDP awaits gradients from all
-        rows = rows.take(torch.arange(rank * each, (rank + 1) * each, device=rows.tokens.device) % count)
-        encoded = torch.cat([self.text(rows.take(slice(i, i + 64))) for i in range(0, each, 64)]).float()
+        count, each = len(texts.tokens), math.ceil(len(texts.tokens) / ranks)
+        # Spare ranks repeat rows, as DDP awaits gradients from all.
+        rows = torch.arange(rank * each, (rank + 1) * each, device=texts.tokens.device) % count
+        encoded = torch.cat([self.text(texts.take(part)) for part in rows.split(64)]).float()
         if share_work:
             encoded = common.all_gather(encoded, [each] * ranks)[:count]
         return encoded if self.text.prompt_adapter else class_features(encoded, texts.order)
 
-    def forward(self, clips: Tensor, texts: Texts, encoded: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, clips: Tensor, texts: PackedTexts, encoded: Tensor) -> tuple[Tensor, Tensor]:
         """Normalised clips (B, T, 3, S, S) -> logits (B, C), and the clips' features (B, D), of unit length."""
         frames, context = self.image(clips)
         features = F.normalize(frames.float().mean(1), dim=1)
         if context is not None:
-            encoded = class_features(self.text.finish_for_clips(encoded, texts.rows, context), texts.order)
+            encoded = class_features(self.text.finish_for_clips(encoded, texts, context), texts.order)
         return self.logit_scale.exp() * (features[:, None] * encoded).sum(2), features  # no matmul: it stays fp32
 
 
@@ -1191,7 +1155,9 @@ def compute_losses(logits: Tensor, targets: Tensor, cfg: Config) -> dict[str, Te
 HEADLINES = [["top1", "top5", "novel_top1", "hm"]]  # those that are shown; the first of each group earns a best_*.pt
 
 
-def classify(model: VideoClip, views: Tensor, texts: Texts, encoded: Tensor, at_once: int) -> tuple[Tensor, Tensor]:
+def classify(
+    model: VideoClip, views: Tensor, texts: PackedTexts, encoded: Tensor, at_once: int
+) -> tuple[Tensor, Tensor]:
     """(B, V, T, 3, S, S) uint8 -> probabilities (B, C) and features (B, D) of unit length, averaged over the views."""
     outputs = [model(normalise(clips), texts, encoded) for clips in views.flatten(0, 1).split(at_once)]
     logits, features = (torch.cat(parts).unflatten(0, views.shape[:2]) for parts in zip(*outputs, strict=True))
@@ -1343,7 +1309,7 @@ def train_step(
     lr: Sequence[float],
     cfg: Config,
     log: common.MetricLogger,
-    texts: Texts,
+    texts: PackedTexts,
     encoded: Tensor,
 ) -> None:
     """One optimizer step. Read no tensor's value in here: that would make the host wait for the GPU.

@@ -69,7 +69,7 @@ def bench_step(model, dataset, size, device, dtype, ceiling):
 
     def forward():
         with common.autocast(device, dtype):
-            model.encoders(groupvit.normalise(*tensors[:2]), *tensors[2:])
+            model.encoders(groupvit.normalise(*tensors[:2]), tensors[2])
 
     bare = report_step("bare step", size, seconds(1), "pairs/s", forward, ceiling)
     report("with replay, in 8 micro-batches", 8 * size / seconds(8), "pairs/s")

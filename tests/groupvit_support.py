@@ -56,7 +56,7 @@ def random_pairs(count, cfg):
 
 
 def collate(pairs):
-    return groupvit.TrainingPairs(None, type("Tokenizer", (), {"end": 19}), [], None).collate(pairs)
+    return groupvit.TrainingPairs(None, None, [], None).collate(pairs)
 
 
 def step(model, cfg, pairs, dtype=torch.float32, rate=1e-3, seed=0, before_update=None):

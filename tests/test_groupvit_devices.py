@@ -5,6 +5,7 @@ import torch
 from groupvit_support import call, collate, gradients, random_pairs, step, tiny_arguments, tiny_model
 from support import HostWaits, gpu_waits_forbidden, log, metrics, needs_gpu
 from test_groupvit_model import assert_same_gradients
+from torch.utils.data._utils.pin_memory import pin_memory
 
 import common
 import train_groupvit as groupvit
@@ -15,7 +16,7 @@ def prepared_step(device, dtype):
     updater = common.Updater(model.encoders, groupvit.build_optimizer(model, cfg), dtype, 5, head=model.head)
     batch = [common.MicroBatch(collate(random_pairs(size, cfg)), size, size / 7) for size in (4, 3)]
     if device == "cuda":
-        batch = [micro._replace(tensors=[tensor.pin_memory() for tensor in micro.tensors]) for micro in batch]
+        batch = [micro._replace(tensors=pin_memory(micro.tensors)) for micro in batch]
     return lambda: groupvit.train_step(updater, batch, 1e-3, cfg, common.MetricLogger(), [7])
 
 
@@ -29,8 +30,8 @@ def test_a_step_never_waits_for_the_device():
 
 def test_no_tensor_is_left_on_the_host():
     model, cfg = tiny_model("image_size=[48,16]", device="meta")
-    pixels, erased, *texts = common.to_device(collate(random_pairs(4, cfg)), torch.device("meta"))
-    outputs = model.head(model.encoders(groupvit.normalise(pixels, erased), *texts))
+    pixels, erased, texts = common.to_device(collate(random_pairs(4, cfg)), torch.device("meta"))
+    outputs = model.head(model.encoders(groupvit.normalise(pixels, erased), texts))
     groupvit.compute_losses(outputs, slice(1, 3), cfg)["loss"].backward()
     assert all(parameter.grad.is_meta for parameter in model.parameters())
 

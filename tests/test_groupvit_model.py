@@ -34,9 +34,9 @@ def assert_same_gradients(actual, expected):
 def one_pass(*opts):
     """The plain way, written without the script's step or loss."""
     model, cfg = tiny_model(*QUIET, *opts)
-    pixels, erased, *packed = collate(random_pairs(11, cfg))
+    pixels, erased, packed = collate(random_pairs(11, cfg))
     images = F.normalize(model.embed_images(groupvit.normalise(pixels, erased)))
-    texts = F.normalize(model.embed_texts(*packed)).view(11, 4, -1)
+    texts = F.normalize(model.embed_texts(packed)).view(11, 4, -1)
     logits, labels = model.head.logit_scale.exp() * images @ texts[:, 0].T, torch.arange(11)
     loss = F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)
     logits, labels = (
@@ -182,17 +182,26 @@ def test_a_step_that_is_not_finite_changes_nothing():
     assert all(torch.equal(tensor, model.state_dict()[name]) for name, tensor in before.items())
 
 
-@given(st.lists(st.lists(st.integers(0, 18), max_size=75), max_size=12))
-def test_packing_changes_no_feature(bodies):
-    encoder, texts = tiny_model()[0].encoders.text, [[18, *body, 19] for body in bodies + bodies[:2]]
-    alone = [encoder(torch.tensor([t]), torch.arange(len(t))[None], torch.tensor([len(t) - 1])) for t in texts]
-    torch.testing.assert_close(encoder(*groupvit.pack_texts(texts, 19)), torch.cat([torch.zeros(0, 16), *alone]))
+@given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=77).map(tuple), max_size=12), st.integers(1, 80))
+def test_packing_changes_no_feature(texts, row_length):
+    def alone(text):
+        length, last = len(text), torch.tensor([[len(text) - 1]])
+        causal = torch.ones(1, length, length, dtype=torch.bool).tril()
+        return common.PackedTexts(torch.tensor([text]), torch.arange(length)[None], causal, last, torch.tensor([0]))
+
+    encoder, texts = tiny_model()[0].encoders.text, texts + texts[:2] + [text[:3] for text in texts[:2]]
+    expected = torch.cat([torch.zeros(0, 16), *(encoder(alone(text)) for text in texts)])
+    torch.testing.assert_close(encoder(common.pack_texts(texts, row_length)), expected)
+
+
+def test_a_text_ends_at_its_first_end_token():
+    assert groupvit.pack_texts([[18, 1, 19, 2, 19]]).tokens.tolist() == [[18, 1, 19]]
 
 
 def test_one_long_caption_pads_no_other():
     random.seed(0)
-    texts = [[*random.choices(range(18), k=random.randint(6, 20)), 19] for _ in range(255)] + [[1] * 76 + [19]]
-    assert groupvit.pack_texts(texts, 19)[0].numel() < 1.08 * sum(map(len, texts))
+    texts = [(*random.choices(range(18), k=random.randint(6, 20)), 19) for _ in range(255)] + [(1,) * 76 + (19,)]
+    assert common.pack_texts(texts, 64).tokens.numel() < 1.08 * sum(map(len, texts))
 
 
 @given(st.data())

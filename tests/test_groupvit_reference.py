@@ -17,7 +17,7 @@ EXPECTED = np.load(REFERENCE / "expected.npz")
 TEXTS = json.loads((REFERENCE / "texts.json").read_text())
 INPUTS = made_up("inputs")
 IMAGES = INPUTS["noise"] + INPUTS["tint"]
-PACKED = groupvit.pack_texts(INPUTS["tokens"].flatten(0, 1).tolist(), end=49407)
+PACKED = groupvit.pack_texts(np.trim_zeros(ids, "b") for ids in INPUTS["tokens"].flatten(0, 1).tolist())
 
 
 def check(name, actual, tolerance):
@@ -67,13 +67,13 @@ def test_images(model):
 
 
 def test_texts(model):
-    check("text_pooled", model.encoders.text(*PACKED)[::4], 1e-4)
-    check("text_embedding", model.embed_texts(*PACKED).view(6, 4, -1), 1e-4)
+    check("text_pooled", model.encoders.text(PACKED)[::4], 1e-4)
+    check("text_embedding", model.embed_texts(PACKED).view(6, 4, -1), 1e-4)
 
 
 def test_losses_and_gradients(state):
     model = groupvit.load_model(config(*QUIET), {"model": state}, "made up").train()
-    losses = groupvit.compute_losses(model.head(model.encoders(IMAGES, *PACKED)), slice(None), model.cfg)
+    losses = groupvit.compute_losses(model.head(model.encoders(IMAGES, PACKED)), slice(None), model.cfg)
     losses["loss"].backward()
     check("loss", losses["caption_loss"], 1e-3)
     check("multi_label_loss", losses["multi_label_loss"], 1e-3)
@@ -199,6 +199,6 @@ def test_transformers_model(tmp_path):
     ours = groupvit.load_model(config(), common.read_pretrained(tmp_path), tmp_path).eval()
     expected = theirs(input_ids=INPUTS["tokens"].flatten(0, 1), pixel_values=IMAGES)
     torch.testing.assert_close(F.normalize(ours.embed_images(IMAGES)), expected.image_embeds, rtol=0, atol=1e-5)
-    torch.testing.assert_close(F.normalize(ours.embed_texts(*PACKED)), expected.text_embeds, rtol=0, atol=1e-5)
+    torch.testing.assert_close(F.normalize(ours.embed_texts(PACKED)), expected.text_embeds, rtol=0, atol=1e-5)
     with pytest.raises(common.UserError, match="needs --opts heads=6"):
         groupvit.load_model(config("heads=12"), common.read_pretrained(tmp_path), tmp_path)

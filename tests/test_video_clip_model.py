@@ -66,7 +66,7 @@ def test_any_size_and_any_packing_agree_with_transformers(hub_clip):
 
 def test_shared_beginnings_are_packed_once():
     texts = video.pack_texts([(9, 1, 2, 3, number, 8) for number in range(10, 30)], 20, CPU)
-    assert texts.rows.tokens.shape == (1, 4 + 2 * 20)
+    assert texts.tokens.shape == (1, 4 + 2 * 20)
 
 
 def test_a_folder_with_pytorch_model_bin_and_its_config(hub_clip, tmp_path):

@@ -93,7 +93,7 @@ def test_logits_loss_and_gradients(method, files):
 def test_vifi_features(files):
     model, texts = load("vifi", files)
     close(model.image(made_up("inputs")["video"])[0], "vifi_frame_features", 1e-4)
-    close(model.text(texts.rows).flatten(0, 1)[texts.order[0]], "vifi_text_features", 1e-4)
+    close(model.text(texts).flatten(0, 1)[texts.order[0]], "vifi_text_features", 1e-4)
 
 
 @torch.no_grad()
