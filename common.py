@@ -703,12 +703,16 @@ def own_batches(rows: Any, size: int) -> list[Any]:
     return [rows[start : start + size] for start in own_share(range(0, len(rows), size))]
 
 
-def gather_rows(parts: Sequence[Tensor], device: torch.device) -> Tensor:
-    """A model's outputs from all ranks, of which some may have none."""
-    ranks = gather_objects([torch.cat(list(parts)).cpu()] if parts else [])
-    rows = torch.cat(list(itertools.chain(*ranks)))
-    require(rows.isfinite().all(), "the model's output is not finite; try precision=fp32")
-    return rows.to(device)
+def require_finite(output: Tensor) -> Tensor:
+    require(output.isfinite().all(), "the model's output is not finite; try precision=fp32")
+    return output
+
+
+def gather_rows(parts: Iterable[Tensor]) -> Tensor:
+    """A model's outputs from all ranks, of which some may have none, on the host."""
+    own = list(parts)
+    ranks = gather_objects([torch.cat(own).cpu()] if own else [])
+    return require_finite(torch.cat(list(itertools.chain(*ranks))))
 
 
 class _Gather(torch.autograd.Function):
@@ -1699,16 +1703,16 @@ class Run(typing.Generic[ConfigT]):
 
     def test_batches(
         self, dataset: Any, unreadable: dict[int, str] | None = None, size: int | None = None
-    ) -> Iterator[tuple[list[int], list[Any]]]:
-        """(indices, batch on the device). The ranks' batches, in order, cover the dataset exactly once.
+    ) -> Iterator[list[Any]]:
+        """On the device. The ranks' batches, in order, cover the dataset exactly once.
 
         Given `unreadable`, samples that cannot be read are left out. At the end it holds the reasons of all ranks.
         """
         keys = [(0, list(indices)) for indices in own_batches(range(len(dataset)), size or self.cfg.micro_batch_size)]
         batches = load_batches(dataset, keys, self.cfg.seed, min(self.workers, len(keys)), self.device, unreadable)
-        for (_, chosen), batch in zip(progress_bar(keys, desc="scoring"), batches, strict=True):
+        for batch in progress_bar(batches, total=len(keys), desc="scoring"):
             if batch is not None:
-                yield [index for index in chosen if index not in (unreadable or ())], to_device(batch, self.device)
+                yield to_device(batch, self.device)
         if unreadable is not None:
             unreadable.update(itertools.chain(*gather_objects(list(unreadable.items()))))
 

@@ -451,7 +451,6 @@ def pack_texts(texts: Iterable[list[int]]) -> PackedTexts:
 # ---------------------------------------------------------------------------------------------------------------------
 # Data: pixels
 
-Box = tuple[int, int, int, int]  # left, top, right, bottom
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 GEOMETRY: dict[str, Any] = {"resample": Image.Resampling.BILINEAR, "fillcolor": (124, 116, 104)}
 
@@ -480,40 +479,31 @@ OPERATIONS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
 }
 
 
-def draw_box(width: int, height: int, areas: Sequence[float], aspects: Sequence[float]) -> Box | None:
-    """A box with a uniform share of the area and a log-uniform aspect, if one fits."""
-    for _ in range(10):
-        area, aspect = width * height * random.uniform(*areas), math.exp(random.uniform(*map(math.log, aspects)))
-        across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-        if 0 < across <= width and 0 < down <= height:
-            left, top = random.randint(0, width - across), random.randint(0, height - down)
-            return left, top, left + across, top + down
-    return None
-
-
-def random_crop(image: Image.Image, cfg: Config) -> Image.Image:
-    """Its aspect is 3/4 to 4/3 of that of image_size."""
-    (width, height), aspects = image.size, [factor * cfg.image_size[1] / cfg.image_size[0] for factor in (3 / 4, 4 / 3)]
-    across, down = min(width, round(height * aspects[1])) or 1, min(height, round(width / aspects[0])) or 1
-    centred = (width - across) // 2, (height - down) // 2, (width + across) // 2, (height + down) // 2
-    crop = image.crop(draw_box(width, height, (cfg.min_crop_area, 1), aspects) or centred)
-    # PyTorch resizes four interleaved bytes four times as fast as Pillow does, to within one grey level.
-    pixels = torch.frombuffer(bytearray(crop.tobytes("raw", "RGBX")), dtype=torch.uint8)
-    pixels = pixels.view(1, crop.height, crop.width, 4).permute(0, 3, 1, 2)
-    pixels = F.interpolate(pixels, cfg.image_size, mode="bilinear", antialias=True)[0].permute(1, 2, 0)
+def resize(image: Image.Image, size: Sequence[int]) -> Image.Image:
+    """PyTorch resizes four interleaved bytes four times as fast as Pillow does, to within one grey level."""
+    pixels = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
+    pixels = pixels.view(1, image.height, image.width, 4).permute(0, 3, 1, 2)
+    pixels = F.interpolate(pixels, tuple(size), mode="bilinear", antialias=True)[0].permute(1, 2, 0)
     return Image.frombytes("RGB", (pixels.shape[1], pixels.shape[0]), pixels.contiguous().numpy(), "raw", "RGBX")
 
 
 def augment(image: Image.Image, cfg: Config) -> tuple[np.ndarray, np.ndarray]:
-    """Pixels (H, W, 3), and the box that is to be erased once they are normalised."""
-    image = random_crop(image, cfg)
+    """Pixels (H, W, 3), and the box (top, left, height, width) that is to be erased once they are normalised."""
+    from torchvision.transforms import RandomErasing, RandomResizedCrop  # takes a second, which scoring is spared
+
+    aspects = [factor * cfg.image_size[1] / cfg.image_size[0] for factor in (3 / 4, 4 / 3)]
+    top, left, height, width = RandomResizedCrop.get_params(image, [cfg.min_crop_area, 1], aspects)
+    image = resize(image.crop((left, top, left + max(width, 1), top + max(height, 1))), cfg.image_size)
     if cfg.mirror and random.random() < 0.5:
         image = ImageOps.mirror(image)
     for operation in random.choices(list(OPERATIONS.values()), k=cfg.rand_augment):
         if random.random() < 0.5:
             image = operation(image, random.choice((-1, 1)) * min(random.gauss(0.9, 0.05), 1))
-    box = draw_box(*image.size, (0.02, 1 / 3), (0.3, 1 / 0.3)) if random.random() < cfg.erase else None
-    return np.asarray(image), np.array(box or (0, 0, 0, 0))
+    if random.random() < cfg.erase:
+        *box, _ = RandomErasing.get_params(torch.empty(0, *cfg.image_size), (0.02, 1 / 3), (0.3, 1 / 0.3), [0])
+        if box[2:] != cfg.image_size:  # which it gives if no box fits
+            return np.asarray(image), np.array(box)
+    return np.asarray(image), np.zeros(4, int)
 
 
 def centre_crop(image: Image.Image, size: Sequence[int]) -> Image.Image:
@@ -531,9 +521,9 @@ def normalise(pixels: Tensor, erased: Tensor | None = None) -> Tensor:
     images = (pixels.permute(0, 3, 1, 2).contiguous().float() - mean).div_(std)
     if erased is None:
         return images
-    left, top, right, bottom = erased.T[:, :, None, None, None]
+    top, left, height, width = erased.T[:, :, None, None, None]
     y, x = (torch.arange(side, device=images.device) for side in images.shape[2:])
-    inside = ((left <= x) & (x < right)) & ((top <= y[:, None]) & (y[:, None] < bottom))
+    inside = ((left <= x) & (x < left + width)) & ((top <= y[:, None]) & (y[:, None] < top + height))
     return torch.where(inside, torch.randn_like(images), images)
 
 
@@ -567,10 +557,8 @@ def read_training_set(run: common.Run[Config], tokenizer: common.ClipTokenizer) 
         paths = [path for path in paths if path not in tested or look_in(path.parent, [REID_FILES]) == [path]]
         require(paths, f"data: {cfg.data} holds only test files; to train on them, name them in train_data")
         require_one_dataset("train_data", paths)
-    samples, templates = (
-        read_pairs(run, paths, "train"),
-        cfg.prompt_templates or str(common.CONFIGS / "clip_templates.txt"),
-    )
+    samples = read_pairs(run, paths, "train")
+    templates = cfg.prompt_templates or str(common.CONFIGS / "clip_templates.txt")
     print0(f"train_data: {len(samples)} pairs in {describe(paths)}")
     stretch = min(max(min(cfg.batch_size, len(samples)) // 8, 1), 64) if isinstance(samples.datasets[0], Shard) else 1
     prompts = common.read_templates("prompt_templates", templates) if cfg.multi_label else []
@@ -950,11 +938,8 @@ class Head(nn.Module):
         width, text_width = self.image.up.in_features, self.text.up.in_features
         images = F.normalize(self.image(features[:, :width]), dim=1)
         texts = F.normalize(self.text(features[:, width:].unflatten(1, (-1, text_width))), dim=2)
-        return (
-            images,
-            texts,
-            [capped(own) for own in (self.logit_scale, self.multi_label_logit_scale) if own is not None],
-        )
+        scales = [capped(own) for own in (self.logit_scale, self.multi_label_logit_scale) if own is not None]
+        return images, texts, scales
 
 
 def capped(logit_scale: Tensor) -> Tensor:
@@ -999,7 +984,7 @@ class GroupViT(nn.Module):
             for batch in common.own_batches(texts, 512):
                 ids = [tokenize(text, self.tokenizer, self.cfg.text_length) for text in batch]
                 own.append(self.embed_texts(common.to_device(pack_texts(ids), device)))
-        embeddings = common.gather_rows(own, device)
+        embeddings = common.gather_rows(own).to(device)
         return F.normalize(embeddings.unflatten(0, (len(classes), -1)).mean(1), dim=1)
 
     def embed_mask_classes(self, classes: Sequence[str]) -> Tensor:
@@ -1072,10 +1057,9 @@ def load_model(cfg: Config, checkpoint: Mapping[str, Any], source: object) -> Gr
         common.join_qkv(state, source)
     require("encoders.text.tokens" in state, f"{source}: holds no GroupViT")
     scale = state.pop("head.multi_label_logit_scale", torch.tensor(math.log(1 / 0.07)))
-    with torch.device("meta"):
-        model = GroupViT(cfg, len(state["encoders.text.tokens"]))
+    model = GroupViT(cfg, len(state["encoders.text.tokens"]))
     state |= {"head.multi_label_logit_scale": scale} if cfg.multi_label else {}
-    common.load_weights(model.to_empty(device="cpu"), state, source)
+    common.load_weights(model, state, source)
     return model
 
 
@@ -1125,13 +1109,13 @@ def class_logits(model: GroupViT, embeddings: Tensor, classes: Tensor) -> Tensor
 def score_classification(run: common.Run[Config], model: GroupViT, test: ClassSet) -> dict[str, float]:
     classes, results = model.embed_classes(test.classes, "class_templates"), []
     with run.scoring():
-        for _, (pixels, labels) in run.test_batches(test):
+        for pixels, labels in run.test_batches(test):
             logits = class_logits(model, model.embed_images(normalise(pixels)), classes)
             # Ties go to the first class: ImageNet has two names twice.
             ranks = (logits.argsort(dim=1, descending=True, stable=True) == labels[:, None]).int().argmax(1)
             losses = F.cross_entropy(logits, labels, reduction="none")
             results.append(torch.stack([100.0 * (ranks < 1), 100.0 * (ranks < 5), losses], dim=1))
-    means = common.gather_rows(results, run.device).double().mean(0).tolist()
+    means = common.gather_rows(results).double().mean(0).tolist()
     return dict(zip(("top1", "top5", "val_loss"), means, strict=True))
 
 
@@ -1151,17 +1135,17 @@ def retrieval_scores(queries: Tensor, query_ids: Tensor, gallery: Tensor, galler
     at_once = math.ceil(2**22 / len(gallery))
     pieces = zip(common.own_batches(queries, at_once), common.own_batches(query_ids, at_once), strict=True)
     results = [rank_gallery(piece @ gallery.T, ids, gallery_ids) for piece, ids in pieces]
-    means = common.gather_rows(results, gallery.device).mean(0).tolist()
+    means = common.gather_rows(results).mean(0).tolist()
     return dict(zip(("rank1", "rank5", "rank10", "map", "minp"), means, strict=True))
 
 
 def score_retrieval(run: common.Run[Config], model: GroupViT, test: RetrievalSet) -> dict[str, float]:
     results = []
     with run.scoring():
-        for _, (pixels, identities, owners, texts) in run.test_batches(test):
+        for pixels, identities, owners, texts in run.test_batches(test):
             embeddings = model.embed_texts(texts), model.embed_images(normalise(pixels))
             results.append([F.normalize(embeddings[0]), owners, F.normalize(embeddings[1]), identities])
-    gathered = (common.gather_rows([result[part] for result in results], run.device) for part in range(4))
+    gathered = (common.gather_rows(result[part] for result in results).to(run.device) for part in range(4))
     return retrieval_scores(*gathered)
 
 
@@ -1215,8 +1199,7 @@ def pixel_scores(
     pooled, logits = (class_logits(model, model.head.image(x), classes) for x in (features.mean(1, True), features))
     nearest = pooled.topk(min(5, len(classes))).indices
     among_nearest = (logits + torch.full_like(pooled, -math.inf).scatter_(2, nearest, 0)).softmax(2)
-    scores = among_nearest * logits.softmax(2)  # (windows, G, C)
-    require(scores.isfinite().all(), "the model's output is not finite; try precision=fp32")
+    scores = common.require_finite(among_nearest * logits.softmax(2))  # (windows, G, C)
     if threshold is not None:
         best = scores.amax(2, keepdim=True)
         scores = torch.cat([best < best.amax(1, keepdim=True).clamp(max=threshold), scores], dim=2)
@@ -1247,7 +1230,7 @@ def score_segmentation(run: common.Run[Config], model: GroupViT, test: MaskSet) 
     counts, objects = torch.zeros(2, count, dtype=torch.int64, device=run.device), 0
     sheet: list[np.ndarray] = []
     with run.scoring():
-        for _, (pixels, truth) in run.test_batches(test, size=1):
+        for pixels, truth in run.test_batches(test, size=1):
             predicted = segment(model, pixels, classes, test.threshold)
             counts += count_overlap(predicted, truth[0], count)
             objects += bool(truth.max() > 0)
@@ -1256,7 +1239,7 @@ def score_segmentation(run: common.Run[Config], model: GroupViT, test: MaskSet) 
     require(any(common.gather_objects(objects)), "segmentation: the masks hold only 0, and 255, which is ignored")
     if sheet:
         common.write_image(run.output / "evaluation.png", Image.fromarray(np.vstack(sheet)))
-    intersection, union = common.gather_rows([counts[None]], run.device).sum(0).double()
+    intersection, union = common.gather_rows([counts[None]]).sum(0).double()
     ious = 100 * intersection / union  # NaN where a class is neither present nor predicted
     names = [f"iou_{name}" + f"_{n}" * (test.classes.count(name) > 1) for n, name in enumerate(test.classes)]
     return {"miou": ious.nanmean().item()} | dict(zip(names, ious.tolist(), strict=True))

@@ -769,21 +769,22 @@ def summarise(errors: np.ndarray, threshold: float) -> dict[str, float]:
 
 
 @torch.no_grad()
-def locate(model: nn.Module, crops: Tensor, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Landmarks (B, P, 2) and their covariances (B, P, 2, 2), in the pixels of the photos that `boxes` refer to."""
-    maps = model.eval()(network_input(crops))[-1]["fused"]
-    mean, covariance = (moment.cpu().numpy() for moment in map_moments(maps))
-    require(np.isfinite(mean).all(), "the model's output is not finite; try precision=fp32")
-    half_sides = boxes[:, None, 2:] / 2
-    return boxes[:, None, :2] + half_sides * mean, half_sides[..., None] ** 2 * covariance
+def locate(model: nn.Module, crops: Tensor) -> tuple[Tensor, Tensor]:
+    """Landmarks (B, P, 2) and their covariances (B, P, 2, 2), in label units."""
+    return map_moments(model.eval()(network_input(crops))[-1]["fused"])
+
+
+def in_photo(labels: Tensor, boxes: np.ndarray) -> np.ndarray:
+    """(..., P, 2) in the pixels of the photos that the crops' boxes (..., 3) refer to."""
+    return boxes[..., None, :2] + boxes[..., None, 2:] / 2 * labels.cpu().numpy()
 
 
 def evaluate(run: common.Run[Config], model: StackedHourglass, tests: Sequence[Face]) -> dict[str, float]:
     """Score all the faces and each subset, and draw some."""
     cfg, boxes = run.cfg, np.stack([face.box for face in tests])
     with run.scoring():
-        own = [locate(model, crops, boxes[chosen])[0] for chosen, (crops, _) in run.test_batches(FaceCrops(tests, cfg))]
-    predicted = np.concatenate([batch for part in common.gather_objects(own) for batch in part])
+        own = [locate(model, crops)[0] for crops, _ in run.test_batches(FaceCrops(tests, cfg))]
+    predicted = in_photo(common.gather_rows(own), boxes)
     errors = face_errors(predicted, tests, cfg)
     scores = summarise(errors, cfg.failure_threshold) | {"faces": len(tests)}
     for subset in sorted({name for face in tests for name in face.subsets}):
@@ -852,7 +853,8 @@ def align(
     margins = [1, 1.06, 1]
     for _ in range(recrops + 1):
         crop = torch.from_numpy(warp(photo, crop_matrix(box, size), size)).to(device)
-        (points,), (covariance,) = locate(model, crop[None], box[None])
+        (labels,), (spread,) = locate(model, crop[None])
+        points, covariance = in_photo(common.require_finite(labels), box), (box[2] / 2) ** 2 * spread.cpu().numpy()
         square = bounding_square(points)
         if np.abs(square * (1, 1, margins[0]) - box).max() <= max(0.02 * box[2], 2):
             margins.pop(0)

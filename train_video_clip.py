@@ -959,15 +959,8 @@ def class_features(features: Tensor, order: Tensor) -> Tensor:
     return F.normalize(F.normalize(by_template, dim=-1).mean(-3), dim=-1)
 
 
-# What each method trains. None trains the token table.
-TRAINED = {
-    "clip": r"$^",
-    "vifi": r".",
-    "vifi_image": r"image\.",
-    "vifi_text": r"text\.",
-    "vifi_prompted": r"\w+\.prompts\.",
-    "tc_clip": r".",
-}
+# The names of what a method trains, unless that is everything. None trains the token table.
+TRAINED = {"clip": r"$^", "vifi_image": r"image\.", "vifi_text": r"text\.", "vifi_prompted": r"\w+\.prompts\."}
 
 
 class VideoClip(nn.Module):
@@ -980,7 +973,7 @@ class VideoClip(nn.Module):
         self.text, self.image = TextTower(sizes, cfg), ImageTower(sizes, cfg)
         self.logit_scale = nn.Parameter(torch.empty(()))
         for name, parameter in self.named_parameters():
-            parameter.requires_grad_(bool(re.match(TRAINED[cfg.method], name)) and name != "text.tokens")
+            parameter.requires_grad_(bool(re.match(TRAINED.get(cfg.method, ""), name)) and name != "text.tokens")
 
     def class_texts(self, classes: Sequence[str]) -> PackedTexts:
         ids = class_tokens(classes, self.templates, self.cfg, self.tokenizer, self.sizes.text_length)
@@ -1178,21 +1171,19 @@ def classify_videos(
     paths: Sequence[Path],
     classes: Sequence[str],
     unreadable: dict[int, str] | None,
-) -> tuple[list[int], np.ndarray, np.ndarray]:
-    """Indices, probabilities and features of the videos that can be read, from all ranks. `unreadable` has the rest."""
-    texts, results = model.eval().class_texts(classes), []
+) -> tuple[np.ndarray, np.ndarray]:
+    """Probabilities and features of the videos that can be read, from all ranks. `unreadable` has the rest."""
+    texts, views = model.eval().class_texts(classes), TestViews(paths, run.cfg, model.input_size)
     with common.scoring(run.device, torch.float32):
         encoded = model.encode_texts(texts)  # only once, so in fp32
     half = torch.float16 if run.device.type == "cuda" else run.dtype  # the papers' type, 8 times finer than bf16
     with run.scoring(auto=torch.float32 if run.cfg.method == "tc_clip" else half):  # rounding changes its merges
-        for indices, (views,) in run.test_batches(TestViews(paths, run.cfg, model.input_size), unreadable):
-            results.append((indices, *classify(model, views, texts, encoded, run.cfg.micro_batch_size)))
-    own = [row for indices, *parts in results for row in zip(indices, *(p.cpu().numpy() for p in parts), strict=True)]
-    rows = list(itertools.chain(*common.gather_objects(own)))
-    require(rows, f"none of the {len(paths)} videos can be read: {unreadable and unreadable.get(0)}")
-    read, probabilities, features = zip(*rows, strict=True)
-    require(np.isfinite(probabilities).all(), "the model's output is not finite; try precision=fp32")
-    return list(read), np.stack(probabilities), np.stack(features)
+        batches = run.test_batches(views, unreadable)
+        own = [classify(model, batch, texts, encoded, run.cfg.micro_batch_size) for (batch,) in batches]
+    if unreadable:
+        require(len(unreadable) < len(paths), f"none of the {len(paths)} videos can be read: {unreadable.get(0)}")
+    probabilities, features = (common.gather_rows(result[part] for result in own).numpy() for part in range(2))
+    return probabilities, features
 
 
 def evaluate(run: common.Run[Config], model: VideoClip, tests: Mapping[str, VideoSet]) -> dict[str, float]:
@@ -1201,7 +1192,8 @@ def evaluate(run: common.Run[Config], model: VideoClip, tests: Mapping[str, Vide
     by_class, sheet = {}, None
     for prefix, videos in tests.items():
         broken: dict[int, str] = {}
-        read, probabilities, _ = classify_videos(run, model, videos.paths, videos.classes, broken)
+        probabilities, _ = classify_videos(run, model, videos.paths, videos.classes, broken)
+        read = [index for index in range(len(videos.paths)) if index not in broken]
         labels, listed = np.array(videos.labels)[read], videos.listed
         own, per_class = accuracies(probabilities, labels)
         scores |= {prefix + name: value for name, value in (own | {"videos": len(read), "listed": listed}).items()}
@@ -1265,7 +1257,7 @@ def predict(run: common.Run[Config], args: argparse.Namespace) -> None:
     if not args.classes and labels and (not classes or cfg.labels != run.checkpoint["config"]["labels"]):
         classes = list(common.read_labels(Path(labels).expanduser()).values())
     require(classes, "--predict needs --classes NAME ..., or --opts labels=FILE")
-    _, probabilities, features = classify_videos(run, build_model(run), files, classes, None)
+    probabilities, features = classify_videos(run, build_model(run), files, classes, None)
     if not common.is_main_process():
         return
     results = []

@@ -1177,7 +1177,7 @@ def encode_answers(model: VisDial, dialogs: Dialogs, device: torch.device) -> tu
     for batch in common.own_batches(tokens, ANSWERS_AT_ONCE):
         tree = common.to_device(build_tree(batch), device)
         parts.append(model.decoder.rnn.summarise(model.embed, tree))
-    return common.gather_rows(parts, device), torch.from_numpy(rows.reshape(-1)[is_used.cumsum() - 1]).to(device)
+    return common.gather_rows(parts).to(device), torch.from_numpy(rows.reshape(-1)[is_used.cumsum() - 1]).to(device)
 
 
 def score_options(run: common.Run[Config], model: VisDial, split: Split) -> Tensor:
@@ -1185,14 +1185,14 @@ def score_options(run: common.Run[Config], model: VisDial, split: Split) -> Tens
     dialogs, scores, blank = Dialogs([split], model.eval().vocabulary, run.cfg, training=False), [], []
     with run.scoring():
         states, rows = encode_answers(model, dialogs, run.device) if run.cfg.decoder == "disc" else (None, None)
-        for _, (regions, turn) in run.test_batches(dialogs, size=math.ceil(run.cfg.micro_batch_size / 4)):
+        for regions, turn in run.test_batches(dialogs, size=math.ceil(run.cfg.micro_batch_size / 4)):
             turn = turn if rows is None else turn._replace(options=rows[turn.options])
             scores.append(model(regions, turn, states))
             blank.append(regions.abs().amax((1, 2)) == 0)
-    blind = split.image_ids[common.gather_rows(blank, torch.device("cpu")).numpy()]
+    blind = split.image_ids[common.gather_rows(blank).numpy()]
     if len(blind):
         print0(f"{split.features.path}: {len(blind)} images are scored with features of all zeros, such as {blind[:3]}")
-    return common.gather_rows(scores, torch.device("cpu"))
+    return common.gather_rows(scores)
 
 
 def evaluate(run: common.Run[Config], model: VisDial, tests: Split) -> dict[str, float]:

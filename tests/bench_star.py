@@ -46,7 +46,7 @@ def bench_model(cfg, faces, device, dtype, ceiling):
     updater = common.Updater(model, star.build_optimizer(model, cfg), dtype, compile=cfg.compile)
     ema, size = common.EMA(model, 0.99), cfg.batch_size
     (tensors,) = common.load_batches(star.FaceCrops(faces, cfg, True), [(0, list(range(size)))], 0, 0, device)
-    crops, boxes = tensors[0].to(device), np.stack([face.box for face in faces[:size]])
+    crops = tensors[0].to(device)
 
     def step():
         star.train_step(updater, [common.MicroBatch(tensors, size, 1.0)], cfg.lr, cfg, common.MetricLogger())
@@ -57,7 +57,7 @@ def bench_model(cfg, faces, device, dtype, ceiling):
             model.train()(star.network_input(crops))
 
     bare = report_step("bare step", size, median_seconds(step, device), "faces/s", forward, ceiling)
-    report_scoring("scoring", size, "faces/s", partial(star.locate, model, crops, boxes), device, dtype)
+    report_scoring("scoring", size, "faces/s", partial(star.locate, model, crops), device, dtype)
     return bare
 
 

@@ -376,8 +376,8 @@ def test_the_crop_is_pillows(size, monkeypatch):
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8))
     boxes, crop = [], Image.Image.crop
     monkeypatch.setattr(Image.Image, "crop", lambda self, box: boxes.append(box) or crop(self, box))
-    random.seed(0)
-    ours = groupvit.random_crop(image, config("image_size=[96,32]"))
+    common.seed_host(0)
+    ours, _ = groupvit.augment(image, config("image_size=[96,32]", "mirror=false", "rand_augment=0"))
     expected = crop(image, boxes[0]).resize((32, 96), Image.Resampling.BILINEAR)
     assert np.abs(np.asarray(ours, int) - np.asarray(expected)).max() <= 1
 
@@ -386,7 +386,7 @@ def test_the_augmentations_draws(monkeypatch):
     strengths = collections.defaultdict(list)
     recorders = {name: lambda image, m, name=name: strengths[name].append(m) or image for name in groupvit.OPERATIONS}
     monkeypatch.setattr(groupvit, "OPERATIONS", recorders)
-    random.seed(0)
+    common.seed_host(0)
     cfg, image = config("image_size=[64,64]"), Image.linear_gradient("L").rotate(90).convert("RGB")
     pixels, boxes = map(np.array, zip(*(groupvit.augment(image, cfg) for _ in range(3000)), strict=True))
     assert len(strengths) == 15 and all(155 < len(values) < 245 for values in strengths.values())
@@ -395,8 +395,14 @@ def test_the_augmentations_draws(monkeypatch):
     assert [(values > 0).mean(), (pixels[:, 0, 0, 0] > pixels[:, 0, -1, 0]).mean()] == pytest.approx(
         [0.5] * 2, abs=0.03
     )
-    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1) / 64**2
+    areas = boxes[:, 2:].prod(1) / 64**2
     assert [(areas > 0).mean(), areas[areas > 0].min(), areas.max()] == pytest.approx([0.25, 0.02, 1 / 3], abs=0.02)
+
+
+def test_nothing_is_erased_where_no_box_fits():
+    common.seed_host(0)
+    cfg = config("image_size=[16,4000]", "erase=1")
+    assert not any(groupvit.augment(Image.new("RGB", (9, 9)), cfg)[1].any() for _ in range(5))
 
 
 @pytest.mark.parametrize(
@@ -425,7 +431,7 @@ def test_resizing_gives_opencvs_grey_levels():
 def test_erasing():
     torch.manual_seed(0)
     pixels = torch.full((2, 50, 80, 3), 255, dtype=torch.uint8)
-    plain, erased = groupvit.normalise(pixels), groupvit.normalise(pixels, torch.tensor([[10, 5, 70, 45], [0] * 4]))
+    plain, erased = groupvit.normalise(pixels), groupvit.normalise(pixels, torch.tensor([[5, 10, 40, 60], [0] * 4]))
     noise = erased[0, :, 5:45, 10:70]
     assert (plain != erased).sum() == noise.numel()
     assert [noise.mean(), noise.std()] == pytest.approx([0, 1], abs=0.04)

@@ -200,7 +200,7 @@ def test_predict(drawn, unbroken, tmp_path):
     assert upright["overlay"] != sideways["overlay"] and Image.open(upright["overlay"]).format == "PNG"
     model = star.load(unbroken / "last.pt")
     crop = torch.from_numpy(star.FaceCrops([face], model.cfg)[0][0])
-    as_in_evaluation, _ = star.locate(model, crop[None], face.box[None])
+    as_in_evaluation = star.in_photo(star.locate(model, crop[None])[0], face.box[None])
     np.testing.assert_allclose(upright["landmarks"], as_in_evaluation[0], atol=1e-2)
     with pytest.raises(common.UserError, match="--box: expected left, top"):
         call(*flags, "--box", 900, 900, 950, 950)

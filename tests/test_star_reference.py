@@ -168,7 +168,7 @@ def test_from_files_to_landmarks(authors_state):
     check([np.vstack([matrix, (0, 0, 1)]) for matrix in matrices], "e2e_matrix", 1e-3)
     crops = torch.stack([torch.from_numpy(star.FaceCrops(faces, cfg)[index][0]) for index in range(5)])
     check(star.network_input(crops)[:, :, 4::8, 4::8], "e2e_crop", 0.03)
-    pixels, _ = star.locate(star.load_model(cfg, authors_state, "W"), crops, boxes)
+    pixels = star.in_photo(star.locate(star.load_model(cfg, authors_state, "W"), crops)[0], boxes)
     assert np.abs(pixels - EXPECTED["e2e_pixels"]).mean() <= 0.15
     centres, half_sides = boxes[:, None, :2], boxes[:, None, 2:] / 2
     assert np.abs((pixels - centres) / half_sides - EXPECTED["e2e_landmarks"]).mean() <= 2e-3
