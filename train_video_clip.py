@@ -439,54 +439,62 @@ def decode_by_time(container: Any, stream: Any, times: Sequence[int], keyframes:
     return found if len(found) == len(times) else None
 
 
-def require_whole(path: Path, container: Any, stream: Any, reached: float) -> None:
-    """A file that is cut between packets decodes without complaint. Only these formats state their length."""
-    if container.format.name.startswith(("mov", "matroska", "avi", "flv")):
-        stated = stream.frames * stream.time_base if container.format.name == "avi" else (container.duration or 0) / 1e6
-        require(reached >= 0.9 * stated - 0.25, f"{path}: ends after {reached:.1f} of {float(stated):.1f} seconds")
+def open_video(path: Path) -> tuple[Any, Any]:
+    """The container and its video stream."""
+    container = common.import_optional("av", "video").open(str(path.absolute()))  # or a colon would make it a URL
+    stream = container.streams.best("video")
+    require(stream and stream.codec_context, f"{path}: has no video stream that can be decoded")
+    codec = stream.codec_context
+    is_allowed = codec.width * codec.height <= common.MAX_PIXELS
+    require(is_allowed, f"{path}: its frames are past the limit of {common.MAX_PIXELS:,} pixels")
+    codec.thread_type, codec.thread_count = "AUTO", torch.get_num_threads()
+    return container, stream
+
+
+def read_timestamps(path: Path, container: Any, stream: Any) -> tuple[list[Any], list[Any]]:
+    """Of the frames and of the keyframes. Headers miscount, but packets are cheap to read."""
+    times, keyframes, is_cut, ends, kind = [], [], False, defaultdict(list), container.format.name
+    for packet in container.demux():
+        is_cut |= packet.is_corrupt
+        ends[packet.stream_index].append((packet.pts or packet.dts or 0) + (packet.duration or 0))
+        if packet.stream_index == stream.index and packet.size and not packet.is_corrupt:
+            if packet.is_keyframe:
+                keyframes.append(packet.pts)
+            if not (packet.is_discard or (packet.size == 1 and kind == "avi")):  # AVI's mark of a dropped frame
+                times.append(packet.pts)
+    if is_cut:
+        require(len(times) >= 0.9 * stream.frames, f"{path}: ends after {len(times)} of {stream.frames} frames")
+    # A file that is cut between packets decodes without complaint. Only these formats state their length.
+    if kind.startswith(("mov", "matroska", "avi", "flv")):
+        reached = float(max((max(own) * (container.streams[n].time_base or 0) for n, own in ends.items()), default=0))
+        stated = float(stream.frames * stream.time_base) if kind == "avi" else (container.duration or 0) / 1e6
+        require(reached >= 0.9 * stated - 0.25, f"{path}: ends after {reached:.1f} of {stated:.1f} seconds")
+    return times, keyframes
+
+
+def can_seek(container: Any, codec: Any, times: Sequence[Any], keyframes: Sequence[Any]) -> bool:
+    """Only these containers store display times, and files converted from AVI have lost theirs."""
+    is_timed = container.format.name.startswith(("mov", "matroska")) and codec.name in TIMED_CODECS
+    if not (is_timed and times and keyframes) or None in (*times, *keyframes) or len(set(times)) < len(times):
+        return False
+    return min(keyframes) <= min(times) and not (codec.has_b_frames and times == sorted(times))
 
 
 def decode_video(path: Path, choose: Chooser) -> tuple[np.ndarray, list[Any]]:
     """The chosen indices, which count frames as the decoder gives them, and each distinct one's frame, in order."""
-    av = common.import_optional("av", "video")
-
-    def open_video() -> tuple[Any, Any]:
-        container = av.open(str(path.absolute()))  # or FFmpeg would take a name with a colon for a URL
-        stream = container.streams.best("video")
-        require(stream and stream.codec_context, f"{path}: has no video stream that can be decoded")
-        codec = stream.codec_context
-        is_allowed = codec.width * codec.height <= common.MAX_PIXELS
-        require(is_allowed, f"{path}: its frames are past the limit of {common.MAX_PIXELS:,} pixels")
-        codec.thread_type, codec.thread_count = "AUTO", torch.get_num_threads()
-        return container, stream
-
-    with common.blame(path, av.FFmpegError):
-        container, stream = open_video()
+    with common.blame(path, common.import_optional("av", "video").FFmpegError):
+        container, stream = open_video(path)
         with container:
-            # Headers miscount, but packets are cheap to read. AVI marks a dropped frame by a packet of one byte.
-            times, keyframes, is_cut, ends = [], [], False, defaultdict(list)
-            for packet in container.demux():
-                is_cut |= packet.is_corrupt
-                ends[packet.stream_index].append((packet.pts or packet.dts or 0) + (packet.duration or 0))
-                if packet.stream_index == stream.index and packet.size and not packet.is_corrupt:
-                    keyframes += [packet.pts] * packet.is_keyframe
-                    is_dropped = packet.size == 1 and container.format.name == "avi"
-                    times += [] if packet.is_discard or is_dropped else [packet.pts]
-            count, codec = len(times), stream.codec_context
-            require(not is_cut or count >= 0.9 * stream.frames, f"{path}: ends after {count} of {stream.frames} frames")
-            seconds = (max(own) * (container.streams[number].time_base or 0) for number, own in ends.items())
-            require_whole(path, container, stream, float(max(seconds, default=0)))
-            # Only these containers store display times, and files converted from AVI have lost theirs.
-            is_timed = container.format.name.startswith(("mov", "matroska")) and codec.name in TIMED_CODECS
-            is_timed = is_timed and None not in times + keyframes and len(set(times)) == count and times and keyframes
-            if is_timed and min(keyframes) <= min(times) and not (codec.has_b_frames and times == sorted(times)):
+            times, keyframes = read_timestamps(path, container, stream)
+            count = len(times)
+            if can_seek(container, stream.codec_context, times, keyframes):
                 indices = choose(count)
                 wanted = np.sort(times)[np.unique(indices)].tolist()
                 if frames := decode_by_time(container, stream, wanted, sorted(keyframes)):
                     return indices, frames
         for _ in range(2):  # again, if packets and frames differ in number
             require(count, f"{path}: has no frames")
-            indices, (container, stream) = choose(count), open_video()
+            indices, (container, stream) = choose(count), open_video(path)
             with container:
                 wanted, frames, decoded = set(indices.flat), [], 0
                 for packet in container.demux(stream):
