@@ -1444,7 +1444,8 @@ class ClipTokenizer:
             # Without added tokens, a user's "<|endoftext|>" stays text.
             plain = settings | {"added_tokens": [], "truncation": None, "padding": None, "post_processor": None}
             bpe = tokenizers.Tokenizer.from_str(json.dumps(plain))
-            self._bpe = bpe.compile() if hasattr(bpe, "compile") else bpe  # tokenizers 1; transformers installs 0
+            bpe = bpe.compile() if hasattr(bpe, "compile") else bpe  # tokenizers 1; transformers installs 0
+        self._word_ids = functools.lru_cache(2**14)(lambda word: list(bpe.encode(word).ids))  # no token spans a space
         require("<|startoftext|>" in ids and "<|endoftext|>" in ids, f"{source}: not CLIP's tokenizer")
         self.definition, self.size = definition, len(ids)
         self.start, self.end = ids["<|startoftext|>"], ids["<|endoftext|>"]
@@ -1457,7 +1458,7 @@ class ClipTokenizer:
         require_short(text, reprlib.repr(text))
         if not (text.isascii() and text.isprintable()) or "&" in text:  # else there is nothing for slow ftfy to mend
             text = html.unescape(html.unescape(self._ftfy.fix_text(text)))
-        return list(self._bpe.encode(" ".join(text.lower().split())).ids)
+        return [token for word in text.lower().split() for token in self._word_ids(word)]
 
 
 class PackedTexts(NamedTuple):

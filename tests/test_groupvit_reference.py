@@ -1,12 +1,17 @@
 """train_groupvit.py against the outputs of the authors' code; see reference/groupvit/README.md."""
 
+import html
 import json
 
+import ftfy
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import torch.nn.functional as F
 from groupvit_support import QUIET, REFERENCE, ROOT, call, config, made_up
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from video_support import HUB_MODEL, hub_file
 
@@ -41,6 +46,12 @@ def model(state):
 @pytest.fixture(scope="module")
 def tokenizer():
     return common.ClipTokenizer(hub_file("tokenizer.json").read_text(), HUB_MODEL)
+
+
+@pytest.fixture(scope="module")
+def whole_texts():
+    bpe = tokenizers.Tokenizer.from_str(hub_file("tokenizer.json").read_text())
+    return bpe.compile() if hasattr(bpe, "compile") else bpe
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +129,12 @@ def test_caption_tokens(tokenizer):
     assert [list(map(padded, texts)) for texts in TEXTS["train_texts"]] == INPUTS["tokens"].tolist()
 
 
+@given(st.text() | st.text("a's .1é\u0301\n"))
+def test_word_by_word_gives_the_tokens_of_the_whole_text(tokenizer, whole_texts, text):
+    cleaned = html.unescape(html.unescape(ftfy.fix_text(text)))
+    assert tokenizer.encode(text) == whole_texts.encode(" ".join(cleaned.lower().split())).ids[1:-1]
+
+
 def test_person_search():
     ids = INPUTS["reid_query_ids"], INPUTS["reid_gallery_ids"]
     scores = groupvit.retrieval_scores(INPUTS["reid_similarity"], ids[0], torch.eye(40), ids[1])
@@ -180,8 +197,8 @@ def test_command(state, tmp_path):
     hub_file("tokenizer.json")
     torch.save({"model": state}, tmp_path / "W.pth")
     files, names = [REFERENCE / name for name in TEXTS["e2e_images"]], TEXTS["e2e_classes"]
-    given = ["--config", ROOT / "configs/groupvit_gcc_yfcc.yml", "--weights", tmp_path / "W.pth", "--output", tmp_path]
-    call(*given, "--predict", *files, "--classes", *names, "--opts", f"tokenizer={HUB_MODEL}", "precision=fp32")
+    flags = ["--config", ROOT / "configs/groupvit_gcc_yfcc.yml", "--weights", tmp_path / "W.pth", "--output", tmp_path]
+    call(*flags, "--predict", *files, "--classes", *names, "--opts", f"tokenizer={HUB_MODEL}", "precision=fp32")
     results = json.loads((tmp_path / "predictions.json").read_text())
     assert [result["file"] for result in results] == list(map(str, files))
     check("e2e_probability", [[result["probabilities"][name] for name in names] for result in results], 2e-3)
