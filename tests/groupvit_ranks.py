@@ -7,11 +7,14 @@ import torch
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-    from groupvit_support import gradients
+    from groupvit_support import floats_of, gradients
 
     import common
 
     common.init_distributed("cpu")
     for number, opt in enumerate(sys.argv[2:]):
-        torch.save(gradients("micro_batch_size=3", opt)[0], Path(sys.argv[1], f"{number}_{common.get_rank()}.pt"))
+        for bits in (32, 64):
+            with floats_of(bits):
+                found, _ = gradients("micro_batch_size=3", opt)
+            torch.save(found, Path(sys.argv[1], f"{number}_{bits}_{common.get_rank()}.pt"))
     torch.distributed.destroy_process_group()

@@ -1,8 +1,10 @@
 """Helpers for the tests of train_groupvit.py."""
 
+import contextlib
 import io
 import json
 import tarfile
+from unittest import mock
 
 import numpy as np
 import torch
@@ -72,12 +74,27 @@ def step(model, cfg, pairs, dtype=torch.float32, rate=1e-3, seed=0, before_updat
     return log
 
 
+@contextlib.contextmanager
+def floats_of(bits):
+    """With 64, also wherever the script asks for fp32."""
+    torch.set_default_dtype(dtype := getattr(torch, f"float{bits}"))
+    try:
+        with (
+            mock.patch.object(torch.Tensor, "float", lambda tensor: tensor.to(dtype)),
+            mock.patch.object(common, "constant", common.constant.__wrapped__),  # its cache would mix the types
+        ):
+            yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def gradients(*opts, device="cpu"):
     """Of a step on 11 pairs, without noise; and the model."""
     (model, cfg), found = tiny_model(*QUIET, *opts, device=device), {}
 
     def keep(*_):
         found.update({name: p.grad.cpu().clone() for name, p in model.named_parameters() if p.grad is not None})
+        model.zero_grad()  # no update is wanted
 
     step(model, cfg, random_pairs(11, cfg), before_update=keep)
     return found, model

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from groupvit_support import call, collate, gradients, random_pairs, step, tiny_arguments, tiny_model
+from groupvit_support import call, collate, floats_of, gradients, random_pairs, step, tiny_arguments, tiny_model
 from support import HostWaits, gpu_waits_forbidden, log, metrics, needs_gpu
 from test_groupvit_model import assert_same_gradients
 from torch.utils.data._utils.pin_memory import pin_memory
@@ -46,8 +46,10 @@ def test_a_step_on_a_gpu_never_synchronises(dtype):
 
 
 @needs_gpu
-def test_micro_batches_on_a_gpu_give_the_gradient_of_one_pass():
-    assert_same_gradients(*(gradients(f"micro_batch_size={micro}", device="cuda")[0] for micro in (3, 11)))
+@pytest.mark.parametrize("bits", [32, 64])
+def test_micro_batches_on_a_gpu_give_the_gradient_of_one_pass(bits):
+    with floats_of(bits):
+        assert_same_gradients(*(gradients(f"micro_batch_size={micro}", device="cuda")[0] for micro in (3, 11)))
 
 
 @needs_gpu

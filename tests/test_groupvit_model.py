@@ -1,6 +1,7 @@
 """The model, the loss, the exact large batch and the scores."""
 
 import collections
+import itertools
 import math
 import random
 import re
@@ -10,7 +11,18 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from groupvit_support import QUIET, SIZES, collate, config, gradients, made_up, random_pairs, step, tiny_model
+from groupvit_support import (
+    QUIET,
+    SIZES,
+    collate,
+    config,
+    floats_of,
+    gradients,
+    made_up,
+    random_pairs,
+    step,
+    tiny_model,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, TORCHRUN, launch
@@ -23,12 +35,13 @@ CANCELLED = r"((mixer|inherit)\.mlp\.down|look_k|assign_q|last_norm|head\.\w+\.u
 
 
 def assert_same_gradients(actual, expected):
-    """To 1e-4 of the norm: of the whole, and of each tensor that has a true gradient."""
+    """The whole to 1e-4 of its norm. In fp64 also each tensor to 1e-10; in fp32, rounding moves small ones by 4e-4."""
     assert actual.keys() == expected.keys()
     errors = {name: (actual[name] - gradient).norm() for name, gradient in expected.items()}
     assert torch.stack(list(errors.values())).norm() <= 1e-4 * torch.nn.utils.get_total_norm(expected.values())
     for name, gradient in expected.items():
-        assert re.search(CANCELLED, name) or errors[name] <= 1e-4 * gradient.norm(), name
+        if gradient.dtype == torch.float64 and not re.search(CANCELLED, name):
+            assert errors[name] <= 1e-10 * gradient.norm(), name
 
 
 def one_pass(*opts):
@@ -50,9 +63,12 @@ def one_pass(*opts):
 
 @pytest.mark.parametrize("micro", [11, 6, 3, 1])
 @pytest.mark.parametrize("freeze", ["[]", "[encoders.*]", "[encoders.text.*]"])
-def test_micro_batches_give_the_gradient_of_one_pass(micro, freeze):
-    expected, plain = one_pass(f"freeze={freeze}")
-    actual, model = gradients(f"micro_batch_size={micro}", f"freeze={freeze}")
+@pytest.mark.parametrize("bits", [32, 64])
+def test_micro_batches_give_the_gradient_of_one_pass(micro, freeze, bits):
+    with floats_of(bits):
+        expected, plain = one_pass(f"freeze={freeze}")
+        actual, model = gradients(f"micro_batch_size={micro}", f"freeze={freeze}")
+    assert {torch.finfo(gradient.dtype).bits for gradient in expected.values()} == {bits}
     assert_same_gradients(actual, expected)
     torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()))
 
@@ -61,9 +77,9 @@ def test_processes_give_the_gradient_of_one_pass(tmp_path):
     """2 x 1, 2 x 2, and 2 x 6, where one rank has a filler; then with either part of the model frozen."""
     cases = ["micro_batch_size=6", "micro_batch_size=3", "micro_batch_size=1", "freeze=[encoders.*]", "freeze=[head.*]"]
     launch(*TORCHRUN, "--nproc-per-node=2", ROOT / "tests/groupvit_ranks.py", tmp_path, *cases)
-    for number, case in enumerate(cases):
-        for rank in range(2):
-            assert_same_gradients(torch.load(tmp_path / f"{number}_{rank}.pt"), one_pass(case)[0])
+    for (number, case), bits, rank in itertools.product(enumerate(cases), (32, 64), range(2)):
+        with floats_of(bits):
+            assert_same_gradients(torch.load(tmp_path / f"{number}_{bits}_{rank}.pt"), one_pass(case)[0])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
