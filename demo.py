@@ -26,6 +26,8 @@ from PIL import Image, ImageDraw, ImageFilter
 from torch import Tensor
 
 import common
+from formats.errors import import_optional
+from formats.files import CONFIGS
 
 Colour = tuple[int, ...]
 
@@ -197,7 +199,7 @@ def write_tokenizer(folder: Path, texts: Iterable[str]) -> int:
 
 def write_clips(folder: Path, train: int = 64, test: int = 12) -> None:
     """So many drawn videos of each action, in a folder per class; and an untrained CLIP with its tokenizer."""
-    av, random = common.import_optional("av", "this demo"), np.random.default_rng(0)
+    av, random = import_optional("av", "this demo"), np.random.default_rng(0)
     encoding = {"preset": "veryfast", "qp": "20", "threads": "1"}  # with its defaults, x264's output varies by run
     for (part, count), action in itertools.product((("train", train), ("val", test)), ACTIONS):
         (folder / part / action).mkdir(parents=True)
@@ -319,7 +321,7 @@ def invent_dialog(random: np.random.Generator) -> tuple[np.ndarray, str, list[tu
 def write_dialogs(folder: Path, train: int = 2048, val: int = 128, test: int = 32) -> None:
     """The official files, but for the word counts and GloVe. Every fourth training dialog has a dense annotation."""
     folder.mkdir(parents=True)
-    random, h5py = np.random.default_rng(0), common.import_optional("h5py", "the dialog demo")
+    random, h5py = np.random.default_rng(0), import_optional("h5py", "the dialog demo")
     meanings = [(kind, fact, wording) for kind in FACTS for fact in FACTS[kind] for wording in WORDINGS]
     answers, image_ids = [wording.format(fact) for _, fact, wording in meanings], itertools.count(1)
     for split, count in (("train", train), ("val", val), ("test", test)):
@@ -390,7 +392,7 @@ def main() -> None:
     parser.add_argument("--data-only", action="store_true", help="stop after drawing the data")
     args = parser.parse_args()
     write_data, meanings = TASKS[args.task]
-    config = common.CONFIGS / f"{args.task}_demo.yml"
+    config = CONFIGS / f"{args.task}_demo.yml"
     data, output = Path(yaml.safe_load(config.read_text())["data"]), Path("runs", config.stem)
     if not data.exists():  # it gets its name when whole, so an interrupted drawing is never trained on
         partial = data.with_suffix(".partial")

@@ -12,25 +12,27 @@ Points are (x, y): in pixels, 0-based with integers at the centres, or as labels
 """
 
 import argparse
-import csv
-import functools
 import math
 import random
-import re
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageDraw, ImageFilter
+from PIL import Image, ImageFilter
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 import common
-from common import Amount, BelowOne, Count, print0, require
+from common import Amount, BelowOne, Count, print0
+from formats import face_pictures, star_weights
+from formats.config import describe_keys
+from formats.errors import UserError, require
+from formats.faces import Face, bounding_square, find_faces
+from formats.images import read_image, write_image
 
 Distance = Literal["smoothl1", "wing", "l1", "l2"]
 
@@ -95,189 +97,21 @@ class Config(common.RunConfig):
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Data: annotation files
-
-WFLW_SUBSETS = ("pose", "expression", "illumination", "makeup", "occlusion", "blur")
-SUBSETS_300W = {"helen": "common", "lfpw": "common", "ibug": "challenging"}
-
-
-@dataclass
-class Face:
-    path: Path  # a photo, or COFW's .mat
-    points: np.ndarray  # (P, 2) in the photo's pixels
-    box: np.ndarray  # (3,) the square to crop: centre x, centre y, side
-    subsets: Sequence[str] = ()
-    mat_index: int | None = None
-
-    def shifted(self, offset: float) -> "Face":
-        return replace(self, points=self.points + offset, box=self.box + (offset, offset, 0))
-
-    def photo(self) -> Image.Image:
-        if self.mat_index is None:
-            return common.read_image(self.path)
-        h5py = common.import_optional("h5py", "COFW")
-        with common.blame(self.path, OSError, KeyError, IndexError), h5py.File(self.path) as mat:
-            pixels = mat[mat["IsTr" if "IsTr" in mat else "IsT"][0, self.mat_index]][()]  # (3, W, H), or (W, H)
-        return Image.fromarray(pixels.T).convert("RGB")
-
-
-def bounding_square(points: np.ndarray) -> np.ndarray:
-    """The authors' crop: no margin, so the outermost points touch its border."""
-    low, high = np.floor(points.min(0)), np.ceil(points.max(0))
-    return np.array([*(low + high) / 2, max(*high - low, 1)])
-
-
-def number_rows(path: Path) -> Iterator[tuple[str, str]]:
-    """(file:line, text) of each row of a wide table of numbers. Lines above it with 8 numbers or fewer are titles."""
-    started = False
-    for source, line in common.read_lines(path):
-        started = started or len(re.findall(r"(?<![\w.:/-])-?\d+\.?\d*(?![\w.:/-])", line)) > 8
-        if started:
-            yield source, line
-        else:
-            print0(f"{source}: taken for a title and skipped")
-
-
-def parse_numbers(fields: Sequence[Any], count: int, source: str, what: str) -> np.ndarray:
-    require(len(fields) == count, f"{source}: expected {count} numbers ({what}), found {len(fields)}")
-    with common.blame(source, ValueError):
-        numbers = np.array(fields, dtype=float)
-    require(np.isfinite(numbers).all(), f"{source}: a number is not finite ({what})")
-    return numbers
-
-
-def parse_points(fields: Sequence[Any], cfg: Config, source: str) -> np.ndarray:
-    return parse_numbers(fields, 2 * cfg.points, source, f"x and y, as points={cfg.points}").reshape(-1, 2)
-
-
-def wflw_subsets(flags: Sequence[str], source: str) -> list[str]:
-    values = parse_numbers(flags, len(WFLW_SUBSETS), source, "attribute flags")
-    require(set(values) <= {0, 1}, f"{source}: expected attribute flags of 0 or 1, found {' '.join(flags)}")
-    return [name for name, value in zip(WFLW_SUBSETS, values, strict=True) if value]
-
-
-def folder_subsets(relative: Path) -> list[str]:
-    return [SUBSETS_300W[part.lower()] for part in relative.parts[:1] if part.lower() in SUBSETS_300W]
-
-
-def read_wflw(path: Path, images: Path, cfg: Config) -> Iterator[Face]:
-    """A row holds the points, a detector's box (unused), six flags and the photo."""
-    count = 2 * cfg.points + 11
-    for source, row in number_rows(path):
-        fields = row.split(maxsplit=count - 1)
-        require(len(fields) == count, f"{source}: expected {count} fields between spaces, found {len(fields)}")
-        points, photo = parse_points(fields[:-11], cfg, source), images / fields[-1].replace("\\", "/")
-        yield Face(common.in_either_case(photo), points, bounding_square(points), wflw_subsets(fields[-7:-1], source))
-
-
-def read_tsv(path: Path, images: Path, mat: Path, cfg: Config) -> Iterator[Face]:
-    """The authors' metadata: photo, five points (unused), points, side / 200, centre x, centre y, perhaps flags."""
-
-    @functools.cache
-    def spaced_photos(folder: Path) -> dict[str, Path]:  # the list drops the space in `ibug/image_092 _01.jpg`
-        return {photo.name.replace(" ", ""): photo for photo in folder.glob("* *")}
-
-    for source, row in number_rows(path):
-        with common.blame(source, csv.Error):
-            fields = [text.strip() for text in next(csv.reader([row], delimiter="\t", skipinitialspace=True))]
-        require(len(fields) in (6, 7), f"{source}: expected 6 or 7 fields between tabs, found {len(fields)}")
-        relative = Path(fields[0].replace("\\", "/").rpartition("rawImages/")[2])
-        scale, x, y = parse_numbers(fields[3:6], 3, source, "scale and centre")
-        require(scale > 0, f"{source}: the scale must be positive")
-        flags = fields[6].split(",") if len(fields) == 7 else []
-        subsets = wflw_subsets(flags, source) if len(flags) == len(WFLW_SUBSETS) else folder_subsets(relative)
-        points = parse_points(fields[2].split(","), cfg, source)
-        face = Face(common.in_either_case(images / relative), points, np.array([x, y, 200 * scale]), subsets)
-        if not face.path.exists():
-            if mat.exists() and relative.stem.isdigit():  # COFW's rows name PNG files that nobody ships
-                face.path, face.mat_index = mat, int(relative.stem)
-            face.path = spaced_photos(face.path.parent).get(relative.name, face.path)
-        yield face.shifted(-cfg.authors_offset)
-
-
-def read_cofw(path: Path, cfg: Config) -> Iterator[Face]:
-    h5py = common.import_optional("h5py", "COFW")
-    with common.blame(f"{path}: not COFW's MATLAB 7.3 file", OSError, KeyError), h5py.File(path) as mat:
-        rows = mat["phisTr" if "phisTr" in mat else "phisT"][()].T  # all x, all y, all occlusion flags; 1-based
-    for index, row in enumerate(rows):
-        points = parse_points(row.reshape(3, -1)[:2].T.ravel(), cfg, f"{path}: face {index}") - 1
-        yield Face(path, points, bounding_square(points), mat_index=index)
-
-
-def read_pts(path: Path, cfg: Config) -> np.ndarray:
-    """iBUG's format: a header, then 1-based `x y` lines between braces."""
-    body = re.fullmatch(r"[^{}]*\{([^{}]*)\}\s*", common.read_text(path))
-    if body is None:
-        raise common.UserError(f"{path}: expected one list of `x y` lines between {{ and }}")
-    return parse_points(body[1].replace(",", " ").split(), cfg, str(path)) - 1
-
-
-def read_pts_folder(folder: Path, root: Path, cfg: Config) -> Iterator[Face]:
-    files, photos = common.list_files(folder), defaultdict(list)
-    for path in files:
-        if path.suffix.lower() in common.IMAGE_SUFFIXES:
-            photos[path.with_suffix("")].append(path)
-    labels = [path for path in files if path.suffix.lower() == ".pts"]
-    for path in labels:
-        found, points = photos.pop(path.with_suffix(""), [path.with_suffix(".jpg")]), read_pts(path, cfg)
-        require(len(found) == 1, f"{path}: expected one image of that name beside it, found {len(found)}")
-        yield Face(found[0], points, bounding_square(points), folder_subsets(path.relative_to(root)))
-    if labels and photos:
-        print0(f"{folder}: {len(photos)} images have no .pts file and are left out")
-
-
-def split_folders(cfg: Config) -> dict[str, list[str]]:
-    """The config's folders of .pts files if `data` has any of them, else those that are named after a split."""
-    if any((cfg.data_path / name).is_dir() for name in cfg.train_folders + cfg.test_folders):
-        return {"train": cfg.train_folders, "test": cfg.test_folders}
-    names = sorted(path.name for path in cfg.data_path.iterdir() if path.is_dir())
-    train, test, validation = (
-        [name for name in names if re.fullmatch(f"{word}(ing)?([ _-]?set)?", name, re.IGNORECASE)]
-        for word in ("train", "test", "val(id|idation)?")
-    )
-    return {"train": train, "test": test or validation}
-
-
-def find_faces(cfg: Config, split: str, hold_out: bool) -> tuple[list[Face], str]:
-    """The faces of a split, from the first layout that `data` holds, and a word on where they came from."""
-    root = cfg.require_data()
-    images = root / "WFLW_images" if (root / "WFLW_images").is_dir() else root
-    tsv, mat = root / f"{split}.tsv", root / f"COFW_{split}_color.mat"
-    wflw = root / f"WFLW_annotations/list_98pt_rect_attr_train_test/list_98pt_rect_attr_{split}.txt"
-    tsv, mat, wflw = map(common.in_either_case, (tsv, mat, wflw))
-    if tsv.exists():
-        moved = f", moved by {-cfg.authors_offset:+g} px (authors_offset)" if cfg.authors_offset else ""
-        return list(read_tsv(tsv, images, mat, cfg)), f"{tsv}{moved}"
-    if wflw.exists():
-        return list(read_wflw(wflw, images, cfg)), str(wflw)
-    if mat.exists():
-        return list(read_cofw(mat, cfg)), str(mat)
-    if any((folders := split_folders(cfg)).values()):
-        found = {name: list(read_pts_folder(root / name, root, cfg)) for name in folders[split]}
-        counts = ", ".join(f"{name}: {len(faces) or 'MISSING'}" for name, faces in found.items())
-        return [face for faces in found.values() for face in faces], f"{root} ({counts or f'no {split} folder'})"
-    faces = list(read_pts_folder(root, root, cfg))
-    if not (hold_out and faces):
-        return faces, f"{root} (the whole folder)"
-    faces = [face for index, face in enumerate(faces) if (index % 10 == 0) == (split == "test")]
-    return faces, f"{root} (no train/ and test/ folders, so every tenth face is held out)"
+# Data: crops and augmentation, in the workers
 
 
 def read_faces(cfg: Config, split: str, hold_out: bool = True) -> list[Face]:
     """True, 0-based points, whatever the files' own convention."""
-    faces, origin = find_faces(cfg, split, hold_out)
+    folders = {"train": cfg.train_folders, "test": cfg.test_folders}
+    faces, origin = find_faces(cfg.require_data(), split, cfg.points, folders, cfg.authors_offset, hold_out)
     layouts = f"WFLW_annotations, COFW_{split}_color.mat, {split}.tsv, or images with .pts files"
     require(faces, f"data: no {split} faces in {origin}; expected {layouts}")
     missing = [face.path for face in faces if not face.path.is_file()]
-    # Training names and replaces a few, as it comes to them. A score must have all.
-    if len(missing) > (cfg.most_unreadable(len(faces)) if split == "train" else 0):
-        raise common.UserError(f"{missing[0]}: no such photo ({len(missing)} of {len(faces)} missing from {origin})")
+    allowed = cfg.most_unreadable(len(faces)) if split == "train" else 0  # training resamples; a score needs all
+    if len(missing) > allowed:
+        raise UserError(f"{missing[0]}: no such photo ({len(missing)} of {len(faces)} missing from {origin})")
     print0(f"{split}: {len(faces)} faces from {origin}")
     return faces
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Data: crops and augmentation, in the workers
 
 
 def crop_matrix(
@@ -316,10 +150,12 @@ def warp(photo: Image.Image, matrix: np.ndarray, size: int) -> np.ndarray:
 
 def distort_colours(pixels: np.ndarray) -> np.ndarray:
     """Occlude, blur, gamma, noise and grey, each by chance. (S, S, 3) uint8, RGB."""
-    size, crop = len(pixels), Image.fromarray(pixels)
+    size = len(pixels)
+    crop = Image.fromarray(pixels)
     if random.random() < 0.4:
         tall = random.uniform(0.2, 0.8)
-        dx, dy = (int(size / 2 * extent) // 2 for extent in (tall + random.uniform(-0.2, 0.2), tall))
+        wide = tall + random.uniform(-0.2, 0.2)
+        dx, dy = (int(size / 2 * extent) // 2 for extent in (wide, tall))
         x, y = (int((size - 1) * random.random()) for _ in range(2))
         crop.paste(0, (x - dx, y - dy, x + dx + 1, y + dy + 1))
     if random.random() < 0.3 and (width := int(random.uniform(0, size / 20))) > 1:
@@ -337,9 +173,16 @@ def distort_colours(pixels: np.ndarray) -> np.ndarray:
     return np.array(crop)
 
 
+class Batch(NamedTuple):
+    """The dataset gives one face in this form, and the loader stacks them."""
+
+    crops: Tensor  # (B, S, S, 3) uint8 RGB
+    points: Tensor  # (B, P, 2) in the crop's pixels
+
+
 @dataclass
 class FaceCrops(torch.utils.data.Dataset):
-    """(S, S, 3) uint8 RGB crops with their (P, 2) points in crop pixels. The loader seeds `random` for each one."""
+    """The loader seeds `random` for each face."""
 
     faces: Sequence[Face]
     cfg: Config
@@ -348,101 +191,28 @@ class FaceCrops(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return len(self.faces)
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        face, size = self.faces[index], self.cfg.input_size
-        points, matrix = face.points, crop_matrix(face.box, size)
+    def __getitem__(self, index: int) -> Batch:
+        face = self.faces[index]
+        size = self.cfg.input_size
+        points = face.points
+        matrix = crop_matrix(face.box, size)
         if self.augment:
             flip = random.random() < 0.5 and bool(self.cfg.flip_pairs)
             shift = random.gauss(0, 0.05), random.gauss(0, 0.05)
-            matrix = crop_matrix(face.box, size, flip, shift, math.radians(random.gauss(0, 18)), random.gauss(1, 0.1))
-            points = points[mirror_order(self.cfg)] if flip else points
+            angle = math.radians(random.gauss(0, 18))
+            zoom = random.gauss(1, 0.1)
+            matrix = crop_matrix(face.box, size, flip, shift, angle, zoom)
+            if flip:
+                points = points[mirror_order(self.cfg)]
         crop = warp(face.photo(), matrix, size)
-        return distort_colours(crop) if self.augment else crop, move_points(points, matrix).astype(np.float32)
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Data: inputs and targets, in batches on the device
+        if self.augment:
+            crop = distort_colours(crop)
+        return Batch(torch.from_numpy(crop), torch.from_numpy(move_points(points, matrix)).float())
 
 
 def network_input(crops: Tensor) -> Tensor:
     """(B, S, S, 3) uint8 RGB -> (B, 3, S, S) BGR in [-1, 1], channels last in memory."""
     return (crops.flip(3).permute(0, 3, 1, 2).float() - 127.5) / 127.5
-
-
-def draw_point_maps(points: Tensor, size: int) -> Tensor:
-    """Gaussians of 1.5 crop pixels, snapped to a pixel; cell i is the mean of pixels 4i + 1 and 4i + 2."""
-    points = points.clamp(0, size - 1).mT.contiguous()[:, :, None]  # (B, 2, 1, P): P innermost, as in the network
-    low, high = (points - 4.5).trunc(), (points + 5.5).trunc()
-    pixels = torch.arange(size, device=points.device)[:, None]
-    profile = torch.exp(-((pixels - low - 5).square() / (2 * 1.5**2)).clamp(max=50))
-    profile = profile * ((low <= pixels) & (pixels < high))  # (B, 2, S, P)
-    along_x, along_y = ((profile[:, :, 1::4] + profile[:, :, 2::4]) / 2).unbind(1)
-    return (along_y[:, :, None] * along_x[:, None]).permute(0, 3, 1, 2)  # (B, P, H, W)
-
-
-def trace_spline(knots: Tensor, closed: bool) -> Tensor:
-    """(B, N + 1, 2) -> (B, 5N + 1, 2) along the cubic spline by chord length: periodic if closed, else not-a-knot."""
-    chords = knots.diff(dim=1)  # (B, N, 2)
-    lengths = chords.norm(dim=2, keepdim=True)
-    count, bends = chords.shape[1], torch.zeros_like(knots)  # second derivatives; zero gives straight lines
-    if count >= 3:
-        fits = lengths.amin(1, keepdim=True) > 1e-4  # no spline passes through coinciding points
-        lengths = torch.where(fits, lengths, 1)
-        # Row i asks for equal slopes on both sides of knot i, which lies between segments i - 1 and i.
-        unit = torch.eye(count, count + (not closed), device=knots.device)
-        previous, following, before = unit.roll(-1, 1), unit.roll(1, 1), lengths.roll(1, 1)
-        matrix = before * previous + 2 * (before + lengths) * unit + lengths * following
-        turns = 6 * (chords / lengths - (chords / lengths).roll(1, 1))
-        if not closed:  # in place of the ends' rows: no jump in the third derivative at the knots next to them
-            jumps = lengths * previous - (before + lengths) * unit + before * following
-            matrix = torch.cat([jumps[:, 1:2], matrix[:, 1:], jumps[:, -1:]], 1)
-            turns = F.pad(turns[:, 1:], (0, 0, 1, 1))
-        bends = torch.where(fits, torch.linalg.solve_ex(matrix, turns).result, 0)
-        bends = torch.cat([bends, bends[:, :1]], 1) if closed else bends
-    t = torch.arange(5, device=knots.device)[:, None] / 5
-    bulge = ((1 - t) ** 3 - (1 - t)) * bends[:, :-1, None] + (t**3 - t) * bends[:, 1:, None]  # (B, N, 5, 2)
-    curve = knots[:, :-1, None] + t * chords[:, :, None] + bulge * lengths[..., None] ** 2 / 6
-    return torch.cat([curve.flatten(1, 2), knots[:, -1:]], 1)
-
-
-def draw_line(line: Tensor, size: int) -> Tensor:
-    """(B, N, 2) crop pixels -> (B, H, W): the share of each cell's central 2 x 2 pixels that the polyline covers."""
-    # The authors draw it 5 wide on a canvas of 4 times the crop. We set down a round pen at T even steps along it.
-    line = (4 * line.clamp(0, size - 1) + 0.5).floor().mT  # (B, 2, N)
-    segments = line.diff(dim=2)
-    lengths = segments.norm(dim=1)
-    ends = lengths.cumsum(1)
-    stops = ends[:, -1:] * torch.linspace(0, 1, 6 * size, device=line.device)  # (B, T)
-    segment = torch.searchsorted(ends, stops).clamp(max=ends.shape[1] - 1)
-    left = (ends.gather(1, segment) - stops) / lengths.gather(1, segment).clamp(min=1)
-    segment = segment[:, None].expand(-1, 2, -1)
-    pen = (line.gather(2, segment + 1) - left[:, None] * segments.gather(2, segment))[:, :, None]  # (B, 2, 1, T)
-    around = pen.round() + torch.arange(-2, 3, device=line.device)[:, None]  # (B, 2, 5, T)
-    # Of a cell's 16 rows and columns on that canvas only the middle 8 count, so ours holds no others.
-    side, cell = 2 * size, (around / 16).floor()
-    within = around - 16 * cell - 4
-    dx2, dy2 = torch.where((within >= 0) & (within < 8), (around - pen).square(), torch.inf).unbind(1)
-    x, y = (8 * cell + within).long().unbind(1)
-    inked = (side * y[:, :, None] + (x[:, None] + 1)).mul_(dy2[:, :, None] + dx2[:, None] <= 2.5**2)  # 0 is a bin
-    canvas = torch.zeros(len(line), 1 + side * side, dtype=torch.uint8, device=line.device)
-    canvas = canvas.scatter_(1, inked.flatten(1), 1)[:, 1:].unflatten(1, (size // 4, 8, size // 4, 8))
-    return canvas.sum(2, dtype=torch.uint8).sum(3) / 64
-
-
-def draw_targets(points: Tensor, cfg: Config) -> dict[str, Tensor]:
-    """From (B, P, 2) crop pixels: `labels` (B, P, 2) and, for attention, `point` (B, P, H, W), `edge` (B, E, H, W)."""
-    size = cfg.input_size
-    targets = {"labels": ((2 * points + 1) / size - 1).clamp(-1, 1)}
-    if cfg.attention:
-        targets["point"] = draw_point_maps(points, size)
-    if cfg.attention and cfg.edges:
-        each = points.unbind(1)  # indexing by a list would copy it to the device, and wait
-        curves = [trace_spline(torch.stack([each[i] for i in edge], 1), edge[0] == edge[-1]) for edge in cfg.edges]
-        longest = max(curve.shape[1] for curve in curves)  # the others stay on their last point, to draw all at once
-        lines = torch.stack([F.pad(c.mT, (0, longest - c.shape[1]), "replicate").mT for c in curves], 1)
-        maps = draw_line(lines.flatten(0, 1), size).unflatten(0, lines.shape[:2])
-        targets["edge"] = maps.contiguous(memory_format=torch.channels_last)
-    return targets
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -455,9 +225,12 @@ class Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         middle = outputs // 2
-        self.norm1, self.conv1 = nn.BatchNorm2d(inputs), nn.Conv2d(inputs, middle, 1)
-        self.norm2, self.conv2 = nn.BatchNorm2d(middle), nn.Conv2d(middle, middle, 3, padding=1)
-        self.norm3, self.conv3 = nn.BatchNorm2d(middle), nn.Conv2d(middle, outputs, 1)
+        self.norm1 = nn.BatchNorm2d(inputs)
+        self.conv1 = nn.Conv2d(inputs, middle, 1)
+        self.norm2 = nn.BatchNorm2d(middle)
+        self.conv2 = nn.Conv2d(middle, middle, 3, padding=1)
+        self.norm3 = nn.BatchNorm2d(middle)
+        self.conv3 = nn.Conv2d(middle, outputs, 1)
         self.skip = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
 
     @common.compiled
@@ -470,7 +243,9 @@ class Residual(nn.Module):
 class Hourglass(nn.Module):
     def __init__(self, width: int, depth: int) -> None:
         super().__init__()
-        self.across, self.down, self.up = (Residual(width, width) for _ in range(3))
+        self.across = Residual(width, width)
+        self.down = Residual(width, width)
+        self.up = Residual(width, width)
         self.inner = Hourglass(width, depth - 1) if depth > 1 else Residual(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -484,7 +259,9 @@ class CoordConv(nn.Conv2d):
     planes: Tensor
 
     def __init__(self, inputs: int, outputs: int, size: int, enabled: bool, gated: bool = False, **shape: Any) -> None:
-        super().__init__(inputs + enabled * (3 + 2 * gated), outputs, **shape)
+        if enabled:
+            inputs += 5 if gated else 3
+        super().__init__(inputs, outputs, **shape)
         row, column = torch.meshgrid(2 * [torch.linspace(-1, 1, size)], indexing="ij")
         planes = torch.stack([row, column, row.hypot(column) / math.sqrt(2)])[None]
         self.register_buffer("planes", planes if enabled else None, persistent=False)
@@ -501,13 +278,15 @@ class CoordConv(nn.Conv2d):
 
 def side_by_side(convs: Collection[Any], x: Tensor) -> Sequence[Tensor]:
     """[conv(x) for conv in convs], for 1 x 1 convolutions, in one pass over x."""
-    weight, bias = torch.cat([conv.weight for conv in convs]), torch.cat([conv.bias for conv in convs])
+    weight = torch.cat([conv.weight for conv in convs])
+    bias = torch.cat([conv.bias for conv in convs])
     return F.conv2d(x, weight, bias).split([conv.out_channels for conv in convs], 1)
 
 
 def summed(convs: Collection[Any], inputs: list[Tensor]) -> Tensor:
     """sum(conv(x) for conv, x in zip(convs, inputs)), for 1 x 1 convolutions, in one pass over the output."""
-    weight, bias = torch.cat([conv.weight for conv in convs], 1), torch.stack([conv.bias for conv in convs]).sum(0)
+    weight = torch.cat([conv.weight for conv in convs], 1)
+    bias = torch.stack([conv.bias for conv in convs]).sum(0)
     return F.conv2d(torch.cat(inputs, 1), weight, bias)
 
 
@@ -520,12 +299,18 @@ class Stack(nn.Module):
         super().__init__()
         width = cfg.width
         self.entry = CoordConv(width, width, cfg.input_size // 4, cfg.coordinates, gated=not first, kernel_size=1)
-        self.hourglass, self.refine = Hourglass(width, cfg.depth), Residual(width, width)
-        self.conv, self.norm = nn.Conv2d(width, width, 1), nn.BatchNorm2d(width)
-        channels = {"heat": cfg.points, "point": cfg.points * cfg.attention, "edge": len(cfg.edges) * cfg.attention}
-        self.heads = nn.ModuleDict({name: nn.Conv2d(width, count, 1) for name, count in channels.items() if count})
+        self.hourglass = Hourglass(width, cfg.depth)
+        self.refine = Residual(width, width)
+        self.conv = nn.Conv2d(width, width, 1)
+        self.norm = nn.BatchNorm2d(width)
+        channels = {"heat": cfg.points}
+        if cfg.attention:
+            channels["point"] = cfg.points
+        if cfg.attention and cfg.edges:
+            channels["edge"] = len(cfg.edges)
+        self.heads = nn.ModuleDict({name: nn.Conv2d(width, count, 1) for name, count in channels.items()})
         merged = {} if last else {"features": width, **channels}
-        self.merges = nn.ModuleDict({name: nn.Conv2d(count, width, 1) for name, count in merged.items() if count})
+        self.merges = nn.ModuleDict({name: nn.Conv2d(count, width, 1) for name, count in merged.items()})
         self.register_buffer("on_edge", edge_membership(cfg), persistent=False)
 
     def forward(self, x: Tensor, gate: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
@@ -558,7 +343,9 @@ def edge_membership(cfg: Config) -> Tensor:
 class StackedHourglass(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
-        self.cfg, quarter, half = cfg, cfg.width // 4, cfg.width // 2
+        self.cfg = cfg
+        quarter = cfg.width // 4
+        half = cfg.width // 2
         self.stem = nn.Sequential(
             CoordConv(3, quarter, cfg.input_size, cfg.coordinates, kernel_size=7, stride=2, padding=3),
             nn.BatchNorm2d(quarter),
@@ -572,7 +359,9 @@ class StackedHourglass(nn.Module):
 
     def forward(self, images: Tensor) -> list[dict[str, Tensor]]:
         """Each stack's maps: `heat`, `point` and `fused` (B, P, H, W), `edge` (B, E, H, W). The last predicts."""
-        x, gate, outputs = self.stem(images), None, []
+        x = self.stem(images)
+        gate = None
+        outputs = []
         for stack in self.stacks:
             x, maps = stack(x, gate)
             gate = maps["heat"][:, -1:] > 0.05  # the last landmark's map alone, as in the released weights
@@ -580,47 +369,100 @@ class StackedHourglass(nn.Module):
         return outputs
 
 
-# ---------------------------------------------------------------------------------------------------------------------
-# Weights
-
-# The authors' names -> ours, applied in this order.
-RENAMES = [
-    (r"^pre\.0\.conv", "stem.0"),
-    (r"^pre\.0\.bn", "stem.1"),
-    (r"^pre\.(\d)", lambda match: f"stem.{int(match[1]) + 2}"),
-    (r"\.conv\.(weight|bias)$", r".\1"),
-    (r"^hgs\.(\d+)\.coordconv", r"stacks.\1.entry"),
-    (r"^hgs\.(\d+)", r"stacks.\1.hourglass"),
-    (r"^features\.(\d+)\.0", r"stacks.\1.refine"),
-    (r"^features\.(\d+)\.1\.bn", r"stacks.\1.norm"),
-    (r"^features\.(\d+)\.1", r"stacks.\1.conv"),
-    (r"^out_(heat|point|edge)maps\.(\d+)", r"stacks.\2.heads.\1"),
-    (r"^merge_(heat|point|edge|features)(?:maps)?\.(\d+)", r"stacks.\2.merges.\1"),
-    (r"\bup1\b", "across"),
-    (r"\blow1\b", "down"),
-    (r"\blow2\b", "inner"),
-    (r"\blow3\b", "up"),
-    (r"\bbn(\d)", r"norm\1"),
-    (r"\bskip_layer\b", "skip"),
-]
-
-
-def is_authors(state: dict[str, Tensor]) -> bool:
-    return "pre.0.conv.weight" in state
-
-
-def load_model(cfg: Config, checkpoint: Mapping[str, Any], source: object) -> StackedHourglass:
-    """From our checkpoint or the authors'."""
-    model, state = StackedHourglass(cfg), common.find_weights(checkpoint, "net" if "net" in checkpoint else "model")
-    if is_authors(state):
-        # The authors store the edges as a layer, and give every block a skip convolution that only two of them use.
-        if "e2h_transform.weight" in state:
-            same = torch.equal(state["e2h_transform.weight"].float(), edge_membership(cfg))
-            require(same, f"{source}: these weights were trained with other points or edges than the config's")
-        unused = re.compile(r"e2h_transform\.|(?!pre\.[14]\.).*\.skip_layer\.")
-        state = {common.rename(name, RENAMES): tensor for name, tensor in state.items() if not unused.match(name)}
-    common.load_weights(model, state, source)
+def load_model(
+    cfg: Config, checkpoint: Mapping[str, Any], source: object, fresh: Sequence[str] = ()
+) -> StackedHourglass:
+    """From our checkpoint or the authors'. With `fresh` heads, theirs may have been trained on other points."""
+    model = StackedHourglass(cfg)
+    state = star_weights.read_weights(checkpoint, source, None if fresh else edge_membership(cfg))
+    common.load_weights(model, state, source, fresh)
     return model
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Targets, drawn in batches on the device
+
+
+def draw_point_maps(points: Tensor, size: int) -> Tensor:
+    """Gaussians of 1.5 crop pixels, snapped to a pixel; cell i is the mean of pixels 4i + 1 and 4i + 2."""
+    points = points.clamp(0, size - 1).mT.contiguous()[:, :, None]  # (B, 2, 1, P): P innermost, as in the network
+    low = (points - 4.5).trunc()
+    high = (points + 5.5).trunc()
+    pixels = torch.arange(size, device=points.device)[:, None]
+    profile = torch.exp(-((pixels - low - 5).square() / (2 * 1.5**2)).clamp(max=50))
+    profile = torch.where((low <= pixels) & (pixels < high), profile, 0)  # (B, 2, S, P)
+    along_x, along_y = ((profile[:, :, 1::4] + profile[:, :, 2::4]) / 2).unbind(1)
+    return (along_y[:, :, None] * along_x[:, None]).permute(0, 3, 1, 2)  # (B, P, H, W)
+
+
+def trace_spline(knots: Tensor, closed: bool) -> Tensor:
+    """(B, N + 1, 2) -> (B, 5N + 1, 2) along the cubic spline by chord length: periodic if closed, else not-a-knot."""
+    chords = knots.diff(dim=1)  # (B, N, 2)
+    lengths = chords.norm(dim=2, keepdim=True)
+    count = chords.shape[1]
+    bends = torch.zeros_like(knots)  # second derivatives; zero gives straight lines
+    if count >= 3:
+        fits = lengths.amin(1, keepdim=True) > 1e-4  # no spline passes through coinciding points
+        lengths = torch.where(fits, lengths, 1)
+        # Row i asks for equal slopes on both sides of knot i, which lies between segments i - 1 and i.
+        unit = torch.eye(count, count if closed else count + 1, device=knots.device)
+        previous = unit.roll(-1, 1)
+        following = unit.roll(1, 1)
+        before = lengths.roll(1, 1)
+        matrix = before * previous + 2 * (before + lengths) * unit + lengths * following
+        turns = 6 * (chords / lengths - (chords / lengths).roll(1, 1))
+        if not closed:  # in place of the ends' rows: no jump in the third derivative at the knots next to them
+            jumps = lengths * previous - (before + lengths) * unit + before * following
+            matrix = torch.cat([jumps[:, 1:2], matrix[:, 1:], jumps[:, -1:]], 1)
+            turns = F.pad(turns[:, 1:], (0, 0, 1, 1))
+        bends = torch.where(fits, torch.linalg.solve_ex(matrix, turns).result, 0)
+        bends = torch.cat([bends, bends[:, :1]], 1) if closed else bends
+    t = torch.arange(5, device=knots.device)[:, None] / 5
+    bulge = ((1 - t) ** 3 - (1 - t)) * bends[:, :-1, None] + (t**3 - t) * bends[:, 1:, None]  # (B, N, 5, 2)
+    curve = knots[:, :-1, None] + t * chords[:, :, None] + bulge * lengths[..., None] ** 2 / 6
+    return torch.cat([curve.flatten(1, 2), knots[:, -1:]], 1)
+
+
+def draw_line(line: Tensor, size: int) -> Tensor:
+    """(B, N, 2) crop pixels -> (B, H, W): the share of each cell's central 2 x 2 pixels that the polyline covers."""
+    # The authors draw it 5 wide on a canvas of 4 times the crop. We set down a round pen at T even steps along it.
+    line = (4 * line.clamp(0, size - 1) + 0.5).floor().mT  # (B, 2, N)
+    segments = line.diff(dim=2)
+    lengths = segments.norm(dim=1)
+    ends = lengths.cumsum(1)
+    stops = ends[:, -1:] * torch.linspace(0, 1, 6 * size, device=line.device)  # (B, T)
+    segment = torch.searchsorted(ends, stops).clamp(max=ends.shape[1] - 1)
+    left = (ends.gather(1, segment) - stops) / lengths.gather(1, segment).clamp(min=1)
+    segment = segment[:, None].expand(-1, 2, -1)
+    pen = (line.gather(2, segment + 1) - left[:, None] * segments.gather(2, segment))[:, :, None]  # (B, 2, 1, T)
+    around = pen.round() + torch.arange(-2, 3, device=line.device)[:, None]  # (B, 2, 5, T)
+    # Of a cell's 16 rows and columns on that canvas only the middle 8 count, so ours holds no others.
+    side = 2 * size
+    cell = (around / 16).floor()
+    within = around - 16 * cell - 4
+    dx2, dy2 = torch.where((within >= 0) & (within < 8), (around - pen).square(), torch.inf).unbind(1)
+    x, y = (8 * cell + within).long().unbind(1)
+    is_outside = dy2[:, :, None] + dx2[:, None] > 2.5**2  # of the pen: (B, 5, 5, T)
+    inked = (side * y[:, :, None] + (x[:, None] + 1)).masked_fill_(is_outside, 0)  # canvas[0] is dropped below
+    canvas = torch.zeros(len(line), 1 + side * side, dtype=torch.uint8, device=line.device)
+    canvas = canvas.scatter_(1, inked.flatten(1), 1)[:, 1:].unflatten(1, (size // 4, 8, size // 4, 8))
+    return canvas.sum(2, dtype=torch.uint8).sum(3) / 64
+
+
+def draw_targets(points: Tensor, cfg: Config) -> dict[str, Tensor]:
+    """From (B, P, 2) crop pixels: `labels` (B, P, 2) and, for attention, `point` (B, P, H, W), `edge` (B, E, H, W)."""
+    size = cfg.input_size
+    targets = {"labels": ((2 * points + 1) / size - 1).clamp(-1, 1)}
+    if cfg.attention:
+        targets["point"] = draw_point_maps(points, size)
+    if cfg.attention and cfg.edges:
+        each = points.unbind(1)  # indexing by a list would copy it to the device, and wait
+        curves = [trace_spline(torch.stack([each[i] for i in edge], 1), edge[0] == edge[-1]) for edge in cfg.edges]
+        longest = max(curve.shape[1] for curve in curves)  # the others stay on their last point, to draw all at once
+        lines = torch.stack([F.pad(c.mT, (0, longest - c.shape[1]), "replicate").mT for c in curves], 1)
+        maps = draw_line(lines.flatten(0, 1), size).unflatten(0, lines.shape[:2])
+        targets["edge"] = maps.contiguous(memory_format=torch.channels_last)
+    return targets
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -638,9 +480,11 @@ def map_moments(maps: Tensor) -> tuple[Tensor, Tensor]:
     mass = rows.sum(2).clamp(min=1e-6)
     mean = torch.stack([(columns * x).sum(2), (rows * y).sum(2)], 2) / mass[..., None]
     dx, dy = x - mean[..., :1], y - mean[..., 1:]  # centred first: raw moments cancel badly on sharp maps
-    xx, yy = (columns * dx * dx).sum(2), (rows * dy * dy).sum(2)
+    xx = (columns * dx * dx).sum(2)
+    yy = (rows * dy * dy).sum(2)
     xy = ((rows_x - mean[..., :1] * rows) * dy).sum(2)
-    v1, v2 = rows.sum(2) / mass + 1e-5, (maps * maps).sum((2, 3)) / mass**2 + 1e-5
+    v1 = rows.sum(2) / mass + 1e-5  # the paper's V1 and V2: the sums of the weights and of their squares
+    v2 = (maps * maps).sum((2, 3)) / mass**2 + 1e-5
     divisor = mass * (v1 - v2 / v1).clamp(min=1e-5)
     return mean, (torch.stack([xx, xy, xy, yy], 2) / divisor[..., None]).unflatten(2, (2, 2))
 
@@ -675,7 +519,8 @@ def star_loss(maps: Tensor, labels: Tensor, kind: Distance = "smoothl1", weight:
     mean, covariance = map_moments(maps)
     variances, cos, sin = principal_axes(covariance)
     dx, dy = (labels - mean).unbind(2)
-    errors, deviations = torch.stack([dx * cos + dy * sin, dy * cos - dx * sin], 2), (variances + 1e-5).sqrt()
+    errors = torch.stack([dx * cos + dy * sin, dy * cos - dx * sin], 2)
+    deviations = (variances + 1e-5).sqrt()
     if version == 1:
         fit = distance(errors / deviations, kind)
     else:
@@ -683,39 +528,25 @@ def star_loss(maps: Tensor, labels: Tensor, kind: Distance = "smoothl1", weight:
     return (fit + weight * variances.sum(2)).mean()
 
 
-class AWing(torch.autograd.Function):
-    """Adaptive wing loss with omega 14, theta 0.5 and epsilon 1 (Wang, Bo and Fuxin, ICCV 2019).
-
-    Past theta it goes on with the slope that it has there, so the value needs the gradient anyway. Handing that to
-    autograd saves most of the passes over the largest fp32 tensors of the step.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, prediction: Tensor, target: Tensor, exponent: Tensor, weight: Tensor) -> Tensor:
-        error = prediction - target
-        size = error.abs()
-        near = size.clamp(1e-12, 0.5)
-        power = near.log().mul_(exponent).exp_()
-        total = 1 + power
-        slope = power.mul_(exponent).div_(total).div_(near).mul_(weight)
-        loss = total.log_().mul_(weight).addcmul_(slope, size.sub_(near))
-        ctx.save_for_backward(slope.mul_(error.sign_()))
-        return 14 * loss.mean()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        (slope,) = ctx.saved_tensors
-        return slope * (14 * gradient / slope.numel()), None, None, None
-
-
 @common.compiled
 def awing_losses(predictions: Sequence[Tensor], target: Tensor) -> list[Tensor]:
-    """The loss of each prediction against one (B, C, H, W) target. Cells on or next to its peaks count 11 times."""
+    """The adaptive wing loss (Wang, Bo and Fuxin, ICCV 2019) of each prediction against one (B, C, H, W) target.
+
+    Omega is 14, theta 0.5 and epsilon 1. Cells on or next to the target's peaks count 11 times.
+    """
     peak = F.pad(target >= 0.2, (1, 1, 1, 1))
     peak = peak[:, :, :-2] | peak[:, :, 1:-1] | peak[:, :, 2:]  # a 3 x 3 dilation, without pooling's indices
     peak = peak[..., :-2] | peak[..., 1:-1] | peak[..., 2:]
-    exponent, weight = 2.1 - target, peak.float().mul_(10).add_(1)
-    return [AWing.apply(prediction, target, exponent, weight) for prediction in predictions]
+    weight = torch.where(peak, 11.0, 1.0)
+    exponent = 2.1 - target
+    slope = 2 * exponent / (1 + exponent.exp2())  # at theta, past which the loss is a straight line
+    losses = []
+    for prediction in predictions:
+        error = (prediction - target).abs()
+        near = error.clamp(1e-12, 0.5)
+        loss = torch.addcmul(near.pow(exponent).log1p(), slope, error - near)
+        losses.append(14 * (weight * loss).mean())
+    return losses
 
 
 @common.compiled
@@ -725,8 +556,11 @@ def landmark_loss(maps: Tensor, labels: Tensor, cfg: Config) -> Tensor:
     return distance(labels - map_moments(maps)[0], cfg.loss).mean()
 
 
-def compute_losses(outputs: Sequence[dict[str, Tensor]], targets: dict[str, Tensor], cfg: Config) -> dict[str, Tensor]:
+def compute_losses(
+    outputs: Sequence[dict[str, Tensor]], batch: Batch, model: StackedHourglass, cfg: Config
+) -> dict[str, Tensor]:
     """`loss` and the parts that sum to it. Each stack counts half as much as the next."""
+    targets = draw_targets(batch.points, cfg)
     parts = {"landmark": [landmark_loss(maps["fused"], targets["labels"], cfg) for maps in outputs]}
     for name in ("point", "edge"):
         if name in targets:
@@ -779,12 +613,30 @@ def in_photo(labels: Tensor, boxes: np.ndarray) -> np.ndarray:
     return boxes[..., None, :2] + boxes[..., None, 2:] / 2 * labels.cpu().numpy()
 
 
+def draw_evaluation(faces: Sequence[Face], predicted: np.ndarray, errors: np.ndarray, size: int = 256) -> Image.Image:
+    """A row of faces from the best to the 90th percentile, above a row of the worst."""
+
+    def tile(kind: str, index: int) -> Image.Image:
+        face = faces[index]
+        matrix = crop_matrix(face.box, size, zoom=0.8)
+        truth = move_points(face.points, matrix)
+        guess = move_points(predicted[index], matrix)
+        title = f"{kind}  NME {errors[index]:.1%}  {face.name}"
+        return face_pictures.draw_errors(warp(face.photo(), matrix, size), truth, guess, title)
+
+    ranked = errors.argsort()
+    columns = min(6, len(faces))
+    typical = [tile("typical", index) for index in ranked[np.linspace(0, 0.9 * len(faces), columns).astype(int)]]
+    worst = [tile("worst", index) for index in ranked[::-1][:columns]]
+    return face_pictures.contact_sheet([typical, worst])
+
+
 def evaluate(run: common.Run[Config], model: StackedHourglass, tests: Sequence[Face]) -> dict[str, float]:
     """Score all the faces and each subset, and draw some."""
-    cfg, boxes = run.cfg, np.stack([face.box for face in tests])
+    cfg = run.cfg
     with run.scoring():
-        own = [locate(model, crops)[0] for crops, _ in run.test_batches(FaceCrops(tests, cfg))]
-    predicted = in_photo(common.gather_rows(own), boxes)
+        labels = [locate(model, batch.crops)[0] for batch in run.test_batches(FaceCrops(tests, cfg))]
+    predicted = in_photo(common.gather_rows(labels), np.stack([face.box for face in tests]))
     errors = face_errors(predicted, tests, cfg)
     scores = summarise(errors, cfg.failure_threshold) | {"faces": len(tests)}
     for subset in sorted({name for face in tests for name in face.subsets}):
@@ -792,69 +644,28 @@ def evaluate(run: common.Run[Config], model: StackedHourglass, tests: Sequence[F
         summary = summarise(among, cfg.failure_threshold) | {"faces": len(among)}
         scores |= {f"{name}_{subset}": value for name, value in summary.items()}
     if common.is_main_process():
-        common.write_image(run.output / "evaluation.png", draw_evaluation(tests, predicted, cfg))
+        write_image(run.folder.path / "evaluation.png", draw_evaluation(tests, predicted, errors))
     return scores
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Pictures and prediction
-
-
-def draw_dots(draw: ImageDraw.ImageDraw, points: np.ndarray, colour: str, radius: float) -> None:
-    for x, y in points:
-        draw.ellipse((x - radius, y - radius, x + radius, y + radius), fill=colour)
-
-
-def draw_evaluation(faces: Sequence[Face], predicted: np.ndarray, cfg: Config, tile: int = 256) -> Image.Image:
-    """A row of faces from the best to the 90th percentile, above a row of the worst. Truth is green."""
-    errors = face_errors(predicted, faces, cfg)
-    ranked, columns = errors.argsort(), min(6, len(faces))
-    rows = {"typical": ranked[np.linspace(0, 0.9 * len(faces), columns).astype(int)], "worst": ranked[::-1][:columns]}
-    sheet = Image.new("RGB", (columns * tile, 2 * tile))
-    for row, (title, indices) in enumerate(rows.items()):
-        for column, index in enumerate(indices):
-            face = faces[index]
-            matrix = crop_matrix(face.box, tile, zoom=0.8)
-            picture = Image.fromarray(warp(face.photo(), matrix, tile))
-            draw = ImageDraw.Draw(picture)
-            truth, guess = move_points(face.points, matrix), move_points(predicted[index], matrix)
-            for start, end in zip(truth, guess, strict=True):
-                draw.line([*start, *end], fill="yellow")
-            draw_dots(draw, truth, "lime", 1.5)
-            draw_dots(draw, guess, "red", 1.5)
-            name = face.path.name if face.mat_index is None else f"face {face.mat_index}"
-            draw.rectangle((0, 0, tile, 15), fill="black")
-            draw.text((3, 1), f"{title}  NME {errors[index]:.1%}  {name}", fill="white")
-            sheet.paste(picture, (column * tile, row * tile))
-    return sheet
-
-
-def draw_overlay(photo: Image.Image, points: np.ndarray, uncertainty: np.ndarray, cfg: Config) -> Image.Image:
-    """The photo, enlarged if small, with edges and points: from green, this face's surest, to red, its least sure."""
-    zoom = max(1, 768 // max(photo.size))
-    picture = photo.resize((zoom * photo.width, zoom * photo.height))
-    draw, points = ImageDraw.Draw(picture), zoom * (points + 0.5) - 0.5
-    stroke = max(1, round(bounding_square(points)[2] / 400))
-    for edge in cfg.edges:
-        draw.line(points[edge].ravel().tolist(), fill="white", width=stroke)
-    hues = np.interp(uncertainty, (uncertainty.min(), uncertainty.max()), (120, 0))
-    for point, hue in zip(points, hues, strict=True):
-        draw_dots(draw, point[None], f"hsl({hue:.0f}, 100%, 50%)", 3 * stroke)
-    return picture
+# Prediction
 
 
 def align(
     model: StackedHourglass, photo: Image.Image, box: np.ndarray, recrops: int = 30
 ) -> tuple[np.ndarray, np.ndarray, bool]:
     """Landmarks, covariances, and whether the crop settled, from `box` and up to `recrops` squares around them."""
-    device, size = next(model.parameters()).device, model.cfg.input_size
+    device = next(model.parameters()).device
+    size = model.cfg.input_size
     # No landmark can lie outside its crop, so the training crop's rule shrinks a loose box but never widens a tight
     # one. A margin does, but lets a loose box run away. So settle without, then with, then without again.
     margins = [1, 1.06, 1]
     for _ in range(recrops + 1):
         crop = torch.from_numpy(warp(photo, crop_matrix(box, size), size)).to(device)
         (labels,), (spread,) = locate(model, crop[None])
-        points, covariance = in_photo(common.require_finite(labels), box), (box[2] / 2) ** 2 * spread.cpu().numpy()
+        points = in_photo(common.require_finite(labels), box)
+        covariance = (box[2] / 2) ** 2 * spread.cpu().numpy()
         square = bounding_square(points)
         if np.abs(square * (1, 1, margins[0]) - box).max() <= max(0.02 * box[2], 2):
             margins.pop(0)
@@ -866,14 +677,16 @@ def align(
 
 def predict(run: common.Run[Config], args: argparse.Namespace) -> None:
     """Write predictions.json and an overlay for each photo."""
-    files, corners = args.predict, args.box or [None]
+    files = args.predict
+    corners = args.box or [None]
     require(len(corners) in (1, len(files)), f"--box: give one for all {len(files)} photos, or one for each")
     require(args.recrops >= 0, "--recrops: expected at least 0")
     if not common.is_main_process():
         return
-    model, results = build_model(run), []
+    model = on_device(build_model(run.spec), run.device)
+    results = []
     for number, path in enumerate(files):
-        photo = common.read_image(path)
+        photo = read_image(path)
         x0, y0, x1, y1 = corners[number % len(corners)] or (-0.5, -0.5, photo.width - 0.5, photo.height - 0.5)
         overlaps = max(x0, 0) < min(x1, photo.width) and max(y0, 0) < min(y1, photo.height)
         is_box = overlaps and math.isfinite(x0 + y0 + x1 + y1)
@@ -882,8 +695,8 @@ def predict(run: common.Run[Config], args: argparse.Namespace) -> None:
         with run.scoring():
             points, covariance, settled = align(model, photo, box, args.recrops)
         uncertainty = np.linalg.det(covariance).clip(0) ** 0.25  # pixels: the geometric mean of the map's two sigmas
-        overlay = run.picture_path("landmarks", number, path)
-        common.write_image(overlay, draw_overlay(photo, points, uncertainty, run.cfg))
+        overlay = run.folder.picture_path("landmarks", number, path)
+        write_image(overlay, face_pictures.draw_overlay(photo, points, uncertainty, run.cfg.edges))
         print0(f"{path} -> {overlay}" + ("" if settled or not args.recrops else " (did not settle: try a --box)"))
         results.append(
             {
@@ -895,7 +708,7 @@ def predict(run: common.Run[Config], args: argparse.Namespace) -> None:
                 "overlay": str(overlay),
             }
         )
-    run.write_predictions(results)
+    run.folder.write_predictions(results)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -912,86 +725,152 @@ def build_optimizer(model: StackedHourglass, cfg: Config) -> torch.optim.Optimiz
 
 
 def learning_rate(step: int, order: common.Order, cfg: Config) -> float:
-    return cfg.lr * cfg.lr_drop ** sum(step // order.steps_per_epoch >= milestone for milestone in cfg.milestones)
+    passed = [milestone for milestone in cfg.milestones if step // order.steps_per_epoch >= milestone]
+    return cfg.lr * cfg.lr_drop ** len(passed)
+
+
+def build_scheduler(optimizer: torch.optim.Optimizer, order: common.Order, cfg: Config) -> LRScheduler:
+    """It scales the rate that each parameter group starts with, and is stepped after every update."""
+    return LambdaLR(optimizer, lambda step: learning_rate(step, order, cfg) / (cfg.lr or 1))
 
 
 def train_step(
-    updater: common.Updater, batch: Sequence[common.MicroBatch], lr: float, cfg: Config, log: common.MetricLogger
+    model: StackedHourglass,
+    updater: common.Updater,
+    micro_batches: Sequence[common.MicroBatch],
+    cfg: Config,
+    log: common.MetricLogger,
 ) -> None:
     """One optimizer step. Read no tensor's value in here: that would make the host wait for the GPU."""
-    for micro in updater.accumulate(batch):
-        crops, points = micro.tensors
-        targets = draw_targets(points, cfg)
+    for micro in updater.accumulate(micro_batches):
+        batch: Batch = micro.tensors
         with common.autocast(updater.device, updater.dtype):
-            outputs = updater.forward(network_input(crops))
-        losses = compute_losses(outputs, targets, cfg)
-        del outputs, targets  # so that backward can free the maps as it goes
+            outputs = updater.forward(network_input(batch.crops))
+        losses = compute_losses(outputs, batch, model, cfg)
+        del outputs  # so that backward can free the maps as it goes
         updater.backward(losses["loss"], micro.share)
         log.update(n=micro.size, **losses)
-    log.update(lr=lr, grad_norm=updater.step(lr))
+    log.update(**updater.rates(), grad_norm=updater.step())
 
 
 def train(run: common.Run[Config]) -> None:
-    cfg, model = run.cfg, build_model(run)
-    dataset, tests = FaceCrops(read_faces(cfg, "train"), cfg, cfg.augment), read_faces(cfg, "test")
-    error_units(tests, cfg)  # refuses now what would fail after the first epoch
+    cfg = run.cfg
+    model = on_device(build_model(run.spec), run.device)
     if cfg.sync_bn and run.device.type == "cuda" and common.get_world_size() > 1:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    ema = common.EMA(model, 0.5 ** (min(cfg.batch_size, len(dataset)) / cfg.ema_half_life)) if cfg.ema else None
-    updater = common.Updater(model, build_optimizer(model, cfg), run.dtype, cfg.max_grad_norm, cfg.compile)
-    progress = common.Progress(run, dataset, model, updater, ema)
-    single = cfg.input_size == 4 * 2**cfg.depth and any(len(part) < 2 for part in progress.order.parts)
+
+    dataset = FaceCrops(read_faces(cfg, "train"), cfg, cfg.augment)
+    tests = read_faces(cfg, "test")
+    error_units(tests, cfg)  # refuses now what would fail after the first epoch
+    order = common.Order(len(dataset), cfg)
+    single = cfg.input_size == 4 * 2**cfg.depth and any(part.stop - part.start < 2 for part in order.parts)
     require(not single, "depth: BatchNorm cannot train on the 1 x 1 maps of a single face; lower depth, or batch more")
-    for _ in progress.epochs():
-        model.train()
-        for batch in progress.steps():
-            train_step(updater, batch, learning_rate(progress.step, progress.order, cfg), cfg, progress.log)
-            if ema:
-                ema.update()
-        if progress.evaluation_due():
-            scores = {prefix: evaluate(run, scored, tests) for prefix, scored in progress.scored.items()}
-            progress.record(scores, lowest=HEADLINES)
+
+    optimizer = build_optimizer(model, cfg)
+    scheduler = build_scheduler(optimizer, order, cfg)
+    updater = common.Updater(model, optimizer, run.dtype, cfg.max_grad_norm, cfg.compile)
+    ema = common.EMA(model, 0.5 ** (order.batch_size / cfg.ema_half_life)) if cfg.ema else None
+    progress = common.Progress(run, order)
+    checkpoints = common.Checkpoints(run, progress, model, ema, updater, scheduler)  # restores them, if resuming
+    log = common.Log(run, progress)
+    batches = run.training_batches(dataset, order.batches(progress.steps_left), order.parts, progress.unreadable)
+
+    model.train()
+    while True:
+        if progress.evaluation_due():  # first, so that a run that was stopped in an evaluation repeats it
+            models = common.models_to_score(model, ema)
+            scores = {prefix: evaluate(run, scored, tests) for prefix, scored in models.items()}
+            log.write_scores(scores, HEADLINES)
+            checkpoints.keep_best(scores, lowest=HEADLINES)
+            model.train()
+        if progress.step >= progress.last_step:
+            break
+
+        micro_batches = log.next_batch(batches)
+        run.signals.defer()  # until this step is saved
+        run.seed_step(progress.step)
+        progress.step += 1
+        train_step(model, updater, micro_batches, cfg, log)
+        scheduler.step()
+        if ema:
+            ema.update()
+
+        log.end_step()
+        if progress.log_due():
+            log.write_steps()
+        if run.signals.stop_requested():
+            break
+        if checkpoints.due():
+            checkpoints.save()
+        progress.unreadable.require_few()
+
+    log.write_steps()
+    checkpoints.save()
+    log.write_outcome()
 
 
 def score(run: common.Run[Config]) -> None:
     """Of our checkpoints, the average and the live weights."""
-    cfg, checkpoint = run.cfg, run.checkpoint
-    models = {"ema_": build_model(run, {"model": checkpoint["ema"]})} if "ema" in checkpoint else {}
-    models[""] = build_model(run, checkpoint)
-    tests = read_faces(cfg, "test", hold_out=run.weights_saw_data())  # never score the part that they trained on
-    if cfg.authors_offset and is_authors(common.find_weights(checkpoint, "net")):
+    cfg = run.cfg
+    spec = run.spec
+    models = {"ema_": build_model(spec, spec.checkpoint["ema"])} if "ema" in spec.checkpoint else {}
+    models[""] = build_model(spec, spec.checkpoint)
+    tests = read_faces(cfg, "test", hold_out=spec.weights_saw_data())  # never score the part that they trained on
+    if cfg.authors_offset and star_weights.is_authors(spec.checkpoint):
         print0(f"the authors' weights learned labels that are off by {cfg.authors_offset:+g} px; scoring against those")
         tests = [face.shifted(cfg.authors_offset) for face in tests]
     run.describe()
-    scores = {prefix + k: v for prefix, model in models.items() for k, v in evaluate(run, model, tests).items()}
+    scores: dict[str, float] = {}
+    for prefix, model in models.items():
+        scores |= {prefix + name: value for name, value in evaluate(run, on_device(model, run.device), tests).items()}
     columns = [prefix + name for prefix in sorted(models) for name in HEADLINES[0]]
     print0(f"{'':14}{'faces':>6}" + "".join(f"{name:>9}" for name in columns))
     for suffix in (key.removeprefix("faces") for key in scores if key.startswith("faces")):
         cells = "".join(f"{scores[name + suffix]:9.3f}" for name in columns)
         print0(f"{suffix[1:] or 'all':14}{scores['faces' + suffix]:6}{cells}")
-    run.write_metrics(scores)
-    print0(f"scored {run.weights}; metrics.json and evaluation.png are in {run.output}")
+    run.folder.write_metrics(scores)
+    print0(f"scored {spec.weights}; metrics.json and evaluation.png are in {run.folder.path}")
 
 
-def build_model(run: common.Run[Config], checkpoint: Mapping[str, Any] | None = None) -> StackedHourglass:
-    """On the device: this launch's weights, or new ones."""
-    cfg, checkpoint = run.cfg, checkpoint or run.chosen_checkpoint()
-    if not run.training:
-        run.require_as_trained("input_size", "edges")  # no tensor's shape would give these away
-    model = load_model(cfg, checkpoint, run.weights) if run.weights else StackedHourglass(cfg)
-    return model.to(run.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+# ---------------------------------------------------------------------------------------------------------------------
+# The start
+
+
+def build_model(spec: common.Spec[Config], checkpoint: Mapping[str, Any] | None = None) -> StackedHourglass:
+    """On the CPU, with this launch's weights or new ones."""
+    if not spec.weights:
+        return StackedHourglass(spec.cfg)
+    if not spec.training:
+        spec.require_as_trained("input_size", "edges")  # no tensor's shape would give these away
+    return load_model(spec.cfg, checkpoint or spec.chosen_checkpoint(), spec.weights, spec.fresh)
+
+
+def on_device(model: StackedHourglass, device: torch.device) -> StackedHourglass:
+    return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def load(weights: str | Path, config: str | Path = "", *opts: str) -> StackedHourglass:
     """A trained model for a notebook, on the CPU. The authors' weights need their `config`."""
-    return build_model(common.Run.for_loading(Config, weights, config, opts)).eval()
+    model = build_model(common.read_spec(Config, weights, config, opts))
+    return on_device(model, torch.device("cpu")).eval()
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = common.argument_parser(Config, __doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=describe_keys(Config), formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--config", type=Path, metavar="FILE", help="a YAML file, or a shipped one's name; checkpoints have theirs")
+    add("--opts", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="override config keys")
+    add("--output", type=Path, metavar="DIR", help="the run's folder (default: runs/<config name>)")
+    add("--weights", type=Path, metavar="FILE", help="start from, or score, these weights: ours or the authors'")
+    add("--resume", type=Path, metavar="FILE", help="continue that run (default: DIR/last.pt when it exists)")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--eval", action="store_true", help="score only; needs no training data")
+    mode.add_argument("--predict", type=Path, nargs="+", metavar="PHOTO", help="find landmarks; needs no dataset")
     box_help = "for --predict: the face, in pixels; once, or once per photo (default: the whole photo)"
-    parser.add_argument("--box", type=float, nargs=4, action="append", metavar=("X0", "Y0", "X1", "Y1"), help=box_help)
-    parser.add_argument("--recrops", type=int, default=30, metavar="N", help="for --predict: the most new crops to try")
+    add("--box", type=float, nargs=4, action="append", metavar=("X0", "Y0", "X1", "Y1"), help=box_help)
+    add("--recrops", type=int, default=30, metavar="N", help="for --predict: the most new crops to try")
     args = parser.parse_args(argv)
     require(args.predict or not args.box, "--box goes with --predict")
     with common.Run(Config, args) as run:

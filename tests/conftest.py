@@ -1,18 +1,15 @@
 import dataclasses
 import functools
 import importlib
-import json
 import os
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
-from jobs import Job
-from reference.fill import fill
-from support import REFERENCE
 
 import demo
+from tests.jobs import Job
 
 # Two test processes share the cores, and more threads than cores spin for each other.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -39,19 +36,6 @@ def thorough(request):
 def exact_floats():
     """A run in this process turns denormals off, and Hypothesis then refuses to draw floats."""
     torch.set_flush_denormal(False)
-
-
-@pytest.fixture(scope="session")
-def authors_state():
-    """Made-up weights of the published size, under the authors' names."""
-    return fill(json.loads((REFERENCE / "weights.json").read_text()))
-
-
-@pytest.fixture(scope="session")
-def authors_file(authors_state, tmp_path_factory):
-    path = tmp_path_factory.mktemp("weights") / "W.pkl"
-    torch.save({"net": authors_state}, path)
-    return path
 
 
 @pytest.fixture(scope="session")
@@ -86,13 +70,8 @@ def dialogs(tmp_path_factory):
     return folder
 
 
-# For each script: its helpers, the fixture with its data, and its steps in an epoch.
-TASKS = {
-    "star": ("support", "drawn", 5),
-    "video_clip": ("video_support", "clips", 2),
-    "groupvit": ("groupvit_support", "scenes", 3),
-    "visdial": ("visdial_support", "dialogs", 20),
-}
+# For each script: the fixture with its data, and its steps in an epoch.
+TASKS = {"star": ("drawn", 5), "video_clip": ("clips", 2), "groupvit": ("scenes", 3), "visdial": ("dialogs", 20)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,10 +84,10 @@ class Task:
 
     @property
     def steps_per_epoch(self):
-        return TASKS[self.name][2]
+        return TASKS[self.name][1]
 
     def arguments(self, output, *opts):
-        tiny_arguments = importlib.import_module(TASKS[self.name][0]).tiny_arguments
+        tiny_arguments = importlib.import_module(f"tests.{self.name}.support").tiny_arguments
         return tiny_arguments(self.data, output, "ema=true", "eval_every=1", *opts)
 
     def start(self, output, *opts, flags=(), **options):
@@ -124,7 +103,7 @@ class Task:
 
 @pytest.fixture
 def tasks(request, tmp_path_factory):
-    return lambda name: Task(name, request.getfixturevalue(TASKS[name][1]), tmp_path_factory)
+    return lambda name: Task(name, request.getfixturevalue(TASKS[name][0]), tmp_path_factory)
 
 
 @pytest.fixture(params=TASKS)

@@ -19,9 +19,9 @@ import time
 from pathlib import Path
 
 import torch
-from support import ENV, ROOT, TORCHRUN
 
 import common
+from tests.support import ENV, ROOT, TORCHRUN
 
 PATIENCE = 180  # seconds after which a job counts as hung
 SERVER = multiprocessing.get_context("forkserver")

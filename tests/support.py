@@ -1,6 +1,7 @@
 """Paths and helpers that several test files use."""
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -10,13 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 
-import common
-import train_star as star
+from formats.errors import UserError
+from formats.hub import find_pretrained
 
 ROOT = Path(__file__).resolve().parent.parent
-REFERENCE = ROOT / "tests/reference/star"
+HUB_MODEL = "microsoft/xclip-base-patch32"
 SHARED = ROOT.parent / "shared"
-TINY = ["input_size=32", "stacks=2", "width=16", "depth=2", "batch_size=4", "precision=fp32", "ema_half_life=8"]
 # Threads change the order of sums, and the tests compare launchers bit for bit.
 ENV = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 ENV = {name: value for name, value in ENV.items() if not name.startswith("SLURM_")}  # or USR1 would requeue the tests
@@ -24,19 +24,16 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
-def config(name="wflw", *opts):
-    return common.load_config(star.Config, ROOT / f"configs/{name}.yml", opts)
+@functools.cache
+def _fetch(name):
+    try:
+        return find_pretrained(HUB_MODEL, name)
+    except UserError:
+        return None
 
 
-def tiny_arguments(data, output, *opts):
-    """Two epochs of a tiny network; on the `drawn` fixture that is 10 steps."""
-    opts = [f"data={data}", *TINY, "epochs=2", "milestones=[1]", "log_every=1", "device=cpu", *opts]
-    return ["--config", str(ROOT / "configs/wflw.yml"), "--output", str(output), "--opts", *opts]
-
-
-def call(*arguments):
-    """Run train_star.py in this process, which saves importing torch again."""
-    star.main([str(argument) for argument in arguments])
+def hub_file(name):
+    return _fetch(name) or pytest.skip(f"needs the network, for {name} of {HUB_MODEL}")
 
 
 def launch(*command, status=0, env=ENV, **options):
@@ -64,7 +61,7 @@ def checkpoint(folder, name="last.pt"):
 def assert_same_run(one, other):
     """Bit for bit: weights, their average, the optimizer's state and the scores."""
     first, second = checkpoint(one), checkpoint(other)
-    for key in ("step", "model", "best", *["ema"] * first["config"]["ema"]):
+    for key in ("step", "model", "best", "ema") if first["config"]["ema"] else ("step", "model", "best"):
         torch.testing.assert_close(first[key], second[key], rtol=0, atol=0)
     torch.testing.assert_close(*(c["updater"]["optimizer"]["state"] for c in (first, second)), rtol=0, atol=0)
     assert metrics(one) == metrics(other)

@@ -1,0 +1,198 @@
+"""Faces with landmarks: WFLW's lists, COFW's .mat files, iBUG's .pts files, and the TSV files of STAR's authors."""
+
+import csv
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from formats.errors import UserError, as_user_error, import_optional, notes, require
+from formats.files import in_either_case, list_files
+from formats.images import IMAGE_SUFFIXES, read_image
+from formats.text import read_lines, read_text
+
+WFLW_SUBSETS = ("pose", "expression", "illumination", "makeup", "occlusion", "blur")
+SUBSETS_300W = {"helen": "common", "lfpw": "common", "ibug": "challenging"}
+
+
+@dataclass
+class Face:
+    path: Path  # a photo, or COFW's .mat
+    points: np.ndarray  # (P, 2) in the photo's pixels, 0-based
+    box: np.ndarray  # (3,) the square to crop: centre x, centre y, side
+    subsets: Sequence[str] = ()
+    mat_index: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.path.name if self.mat_index is None else f"face {self.mat_index}"
+
+    def shifted(self, offset: float) -> "Face":
+        return replace(self, points=self.points + offset, box=self.box + (offset, offset, 0))
+
+    def photo(self) -> Image.Image:
+        if self.mat_index is None:
+            return read_image(self.path)
+        h5py = import_optional("h5py", "COFW")
+        with as_user_error(self.path, OSError, KeyError, IndexError), h5py.File(self.path) as mat:
+            pixels = mat[mat["IsTr" if "IsTr" in mat else "IsT"][0, self.mat_index]][()]  # (3, W, H), or (W, H)
+        return Image.fromarray(pixels.T).convert("RGB")
+
+
+def bounding_square(points: np.ndarray) -> np.ndarray:
+    """The crop of STAR's authors: no margin, so the outermost points touch its border."""
+    low = np.floor(points.min(0))
+    high = np.ceil(points.max(0))
+    return np.array([*(low + high) / 2, max(*high - low, 1)])
+
+
+def _number_rows(path: Path) -> Iterator[tuple[str, str]]:
+    """(file:line, text) of each row of a wide table of numbers. Lines above it with 8 numbers or fewer are titles."""
+    started = False
+    for source, line in read_lines(path):
+        started = started or len(re.findall(r"(?<![\w.:/-])-?\d+\.?\d*(?![\w.:/-])", line)) > 8
+        if started:
+            yield source, line
+        else:
+            notes.warning(f"{source}: taken for a title and skipped")
+
+
+def _parse_numbers(fields: Sequence[Any], count: int, source: str, what: str) -> np.ndarray:
+    require(len(fields) == count, f"{source}: expected {count} numbers ({what}), found {len(fields)}")
+    with as_user_error(source, ValueError):
+        numbers = np.array(fields, dtype=float)
+    require(np.isfinite(numbers).all(), f"{source}: a number is not finite ({what})")
+    return numbers
+
+
+def _parse_points(fields: Sequence[Any], count: int, source: str) -> np.ndarray:
+    return _parse_numbers(fields, 2 * count, source, f"x and y, as points={count}").reshape(-1, 2)
+
+
+def _wflw_subsets(flags: Sequence[str], source: str) -> list[str]:
+    values = _parse_numbers(flags, len(WFLW_SUBSETS), source, "attribute flags")
+    require(set(values) <= {0, 1}, f"{source}: expected attribute flags of 0 or 1, found {' '.join(flags)}")
+    return [name for name, value in zip(WFLW_SUBSETS, values, strict=True) if value]
+
+
+def _folder_subsets(relative: Path) -> list[str]:
+    return [SUBSETS_300W[part.lower()] for part in relative.parts[:1] if part.lower() in SUBSETS_300W]
+
+
+def read_wflw(path: Path, images: Path, count: int) -> Iterator[Face]:
+    """A row holds `count` points, a detector's box (unused), six flags and the photo."""
+    width = 2 * count + 11
+    for source, row in _number_rows(path):
+        fields = row.split(maxsplit=width - 1)
+        require(len(fields) == width, f"{source}: expected {width} fields between spaces, found {len(fields)}")
+        points = _parse_points(fields[:-11], count, source)
+        photo = in_either_case(images / fields[-1].replace("\\", "/"))
+        yield Face(photo, points, bounding_square(points), _wflw_subsets(fields[-7:-1], source))
+
+
+def read_tsv(path: Path, images: Path, mat: Path, count: int) -> Iterator[Face]:
+    """A row holds the photo, five points (unused), `count` points, side / 200, centre x, centre y, perhaps flags."""
+
+    @functools.cache
+    def spaced_photos(folder: Path) -> dict[str, Path]:  # the list drops the space in `ibug/image_092 _01.jpg`
+        return {photo.name.replace(" ", ""): photo for photo in folder.glob("* *")}
+
+    for source, row in _number_rows(path):
+        with as_user_error(source, csv.Error):
+            fields = [text.strip() for text in next(csv.reader([row], delimiter="\t", skipinitialspace=True))]
+        require(len(fields) in (6, 7), f"{source}: expected 6 or 7 fields between tabs, found {len(fields)}")
+        relative = Path(fields[0].replace("\\", "/").rpartition("rawImages/")[2])
+        scale, x, y = _parse_numbers(fields[3:6], 3, source, "scale and centre")
+        require(scale > 0, f"{source}: the scale must be positive")
+        flags = fields[6].split(",") if len(fields) == 7 else []
+        subsets = _wflw_subsets(flags, source) if len(flags) == len(WFLW_SUBSETS) else _folder_subsets(relative)
+        points = _parse_points(fields[2].split(","), count, source)
+        face = Face(in_either_case(images / relative), points, np.array([x, y, 200 * scale]), subsets)
+        if face.path.exists():
+            yield face
+        elif mat.exists() and relative.stem.isdigit():  # COFW's rows name PNG files that nobody ships
+            yield replace(face, path=mat, mat_index=int(relative.stem))
+        else:
+            yield replace(face, path=spaced_photos(face.path.parent).get(relative.name, face.path))
+
+
+def read_cofw(path: Path, count: int) -> Iterator[Face]:
+    h5py = import_optional("h5py", "COFW")
+    with as_user_error(f"{path}: not COFW's MATLAB 7.3 file", OSError, KeyError), h5py.File(path) as mat:
+        rows = mat["phisTr" if "phisTr" in mat else "phisT"][()].T  # all x, all y, all occlusion flags; 1-based
+    for index, row in enumerate(rows):
+        points = _parse_points(row.reshape(3, -1)[:2].T.ravel(), count, f"{path}: face {index}") - 1
+        yield Face(path, points, bounding_square(points), mat_index=index)
+
+
+def read_pts(path: Path, count: int) -> np.ndarray:
+    """iBUG's format: a header, then 1-based `x y` lines between braces."""
+    body = re.fullmatch(r"[^{}]*\{([^{}]*)\}\s*", read_text(path))
+    if body is None:
+        raise UserError(f"{path}: expected one list of `x y` lines between {{ and }}")
+    return _parse_points(body[1].replace(",", " ").split(), count, str(path)) - 1
+
+
+def read_pts_folder(folder: Path, root: Path, count: int) -> Iterator[Face]:
+    files = list_files(folder)
+    photos = defaultdict(list)
+    for path in files:
+        if path.suffix.lower() in IMAGE_SUFFIXES:
+            photos[path.with_suffix("")].append(path)
+    labels = [path for path in files if path.suffix.lower() == ".pts"]
+    for path in labels:
+        points = read_pts(path, count)
+        found = photos.pop(path.with_suffix(""), [path.with_suffix(".jpg")])
+        require(len(found) == 1, f"{path}: expected one image of that name beside it, found {len(found)}")
+        yield Face(found[0], points, bounding_square(points), _folder_subsets(path.relative_to(root)))
+    if labels and photos:
+        notes.warning(f"{folder}: {len(photos)} images have no .pts file and are left out")
+
+
+def _split_folders(root: Path, given: Mapping[str, Sequence[str]]) -> Mapping[str, Sequence[str]]:
+    """The given folders if `root` has any of them, else those that are named after a split."""
+    if any((root / name).is_dir() for names in given.values() for name in names):
+        return given
+    names = sorted(path.name for path in root.iterdir() if path.is_dir())
+
+    def named(word: str) -> list[str]:
+        return [name for name in names if re.fullmatch(f"{word}(ing)?([ _-]?set)?", name, re.IGNORECASE)]
+
+    return {"train": named("train"), "test": named("test") or named("val(id|idation)?")}
+
+
+def find_faces(
+    root: Path, split: str, count: int, folders: Mapping[str, Sequence[str]], tsv_offset: float, hold_out: bool
+) -> tuple[list[Face], str]:
+    """The faces of a split, from the first layout that `root` holds, and a word on where they came from.
+
+    Faces have `count` points. `folders` say by split where .pts files may lie. A TSV file's points exceed the true ones
+    by `tsv_offset`. From a folder without splits, every tenth face is for testing if they are to `hold_out`.
+    """
+    images = root / "WFLW_images" if (root / "WFLW_images").is_dir() else root
+    tsv = in_either_case(root / f"{split}.tsv")
+    wflw = in_either_case(root / f"WFLW_annotations/list_98pt_rect_attr_train_test/list_98pt_rect_attr_{split}.txt")
+    mat = in_either_case(root / f"COFW_{split}_color.mat")
+    if tsv.exists():
+        moved = f", moved by {-tsv_offset:+g} px (authors_offset)" if tsv_offset else ""
+        return [face.shifted(-tsv_offset) for face in read_tsv(tsv, images, mat, count)], f"{tsv}{moved}"
+    if wflw.exists():
+        return list(read_wflw(wflw, images, count)), str(wflw)
+    if mat.exists():
+        return list(read_cofw(mat, count)), str(mat)
+    folders = _split_folders(root, folders)
+    if any(folders.values()):
+        found = {name: list(read_pts_folder(root / name, root, count)) for name in folders[split]}
+        counts = ", ".join(f"{name}: {len(faces) or 'MISSING'}" for name, faces in found.items())
+        return [face for faces in found.values() for face in faces], f"{root} ({counts or f'no {split} folder'})"
+    faces = list(read_pts_folder(root, root, count))
+    if not (hold_out and faces):
+        return faces, f"{root} (the whole folder)"
+    faces = faces[::10] if split == "test" else [face for index, face in enumerate(faces) if index % 10]
+    return faces, f"{root} (no train/ and test/ folders, so every tenth face is held out)"

@@ -1,0 +1,120 @@
+"""Helpers for the tests of train_groupvit.py."""
+
+import contextlib
+import io
+import json
+import tarfile
+from unittest import mock
+
+import numpy as np
+import torch
+from PIL import Image
+
+import common
+import train_groupvit as groupvit
+from formats.config import load_config
+from tests.reference.fill import fill
+from tests.support import ROOT
+
+REFERENCE = ROOT / "tests/reference/groupvit"
+CPU = torch.device("cpu")
+SIZES = ["image_size=[32,32]", "patch=8", "position_grid=4", "width=16", "heads=2", "depths=[1,1,1]"]
+SIZES += ["group_tokens=[6,3]", "groups=[6,3]", "text_width=16", "text_heads=2", "text_depth=1", "projector_width=32"]
+SIZES += ["embedding_size=16", "mask_size=32", "window=32", "person_size=[48,16]"]
+QUIET = ["gumbel=false", "drop_path=0", "erase=0"]  # no noise
+
+
+def config(*opts, name="groupvit_gcc_yfcc"):
+    return load_config(groupvit.Config, ROOT / f"configs/{name}.yml", opts)
+
+
+def call(*arguments):
+    groupvit.main([str(argument) for argument in arguments])
+
+
+def tiny_arguments(data, output, *opts):
+    """Two epochs of a tiny model; on the `scenes` fixture that is 6 steps."""
+    places = [f"data={data}", f"tokenizer={data / 'tokenizer.json'}", f"index_folder={data.parent / 'index'}"]
+    recipe = ["batch_size=8", "epochs=2", "warmup_epochs=0.5", "eval_every=1", "log_every=1", "stretch=2"]
+    recipe += ["freeze=[]", "drop_path=0.1", "erase=0.25", "rand_augment=2"]  # the demo goes without these
+    opts = [*places, *SIZES, *recipe, "precision=fp32", "device=cpu", *opts]
+    return ["--config", str(ROOT / "configs/groupvit_demo.yml"), "--output", str(output), "--opts", *opts]
+
+
+def tiny_model(*opts, device="cpu"):
+    torch.manual_seed(0)
+    cfg = config(*SIZES, *opts)
+    return groupvit.GroupViT(cfg, 20).to(device).train(), cfg
+
+
+def random_pairs(count, cfg):
+    """As TrainingPairs gives them, with 19 for the end token."""
+    common.seed_host(count)
+    photos = [
+        Image.fromarray(cells).resize((40, 40)) for cells in np.random.randint(256, size=(count, 3, 3, 3)).astype("u1")
+    ]
+    lengths = np.random.randint(1, 30, (count, 1 + cfg.multi_label))
+    texts = [[[18, *np.random.randint(18, size=length).tolist(), 19] for length in own] for own in lengths]
+    return [(*groupvit.augment(photo, cfg), own) for photo, own in zip(photos, texts, strict=True)]
+
+
+def collate(pairs):
+    return groupvit.TrainingPairs(None, None, [], None).collate(pairs)
+
+
+def step(model, cfg, pairs, dtype=torch.float32, rate=1e-3, seed=0, before_update=None):
+    """One optimizer step on these pairs, divided as a run would divide them."""
+    optimizer, log = groupvit.build_optimizer(model, cfg), common.MetricLogger()
+    if before_update:
+        optimizer.register_step_pre_hook(before_update)
+    updater = common.Updater(model.encoders, optimizer, dtype, head=model.head)
+    order = common.Order(len(pairs), cfg, common.get_rank(), common.get_world_size())
+    parts = [(collate([pairs[n] for n in positions] or pairs[:1]), len(positions)) for positions in order.positions]
+    common.seed_host(seed)
+    groupvit.train_step(updater, [common.MicroBatch(*part, 0) for part in parts], rate, cfg, log, order.counts)
+    return log
+
+
+@contextlib.contextmanager
+def floats_of(bits):
+    """With 64, also wherever the script asks for fp32."""
+    torch.set_default_dtype(dtype := getattr(torch, f"float{bits}"))
+    try:
+        with (
+            mock.patch.object(torch.Tensor, "float", lambda tensor: tensor.to(dtype)),
+            mock.patch.object(common, "constant", common.constant.__wrapped__),  # its cache would mix the types
+        ):
+            yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def gradients(*opts, device="cpu"):
+    """Of a step on 11 pairs, without noise; and the model."""
+    (model, cfg), found = tiny_model(*QUIET, *opts, device=device), {}
+
+    def keep(*_):
+        found.update({name: p.grad.cpu().clone() for name, p in model.named_parameters() if p.grad is not None})
+        model.zero_grad()  # no update is wanted
+
+    step(model, cfg, random_pairs(11, cfg), before_update=keep)
+    return found, model
+
+
+def made_up(name):
+    return fill(json.loads((REFERENCE / f"{name}.json").read_text()))
+
+
+def picture(value=0, size=(12, 10), kind="JPEG"):
+    Image.new("RGB", size, (value, value, value)).save(buffer := io.BytesIO(), kind)
+    return buffer.getvalue()
+
+
+def write_tar(path, members, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w", **options) as archive:
+        for name, content in members:
+            member, content = tarfile.TarInfo(name), content.encode() if isinstance(content, str) else content
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return path

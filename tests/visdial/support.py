@@ -1,0 +1,110 @@
+"""Helpers for the tests of train_visdial.py."""
+
+import json
+import shutil
+
+import h5py
+import numpy as np
+import torch
+
+import common
+import train_visdial as visdial
+from formats.config import load_config
+from tests.reference.fill import fill
+from tests.support import ROOT
+
+REFERENCE = ROOT / "tests/reference/visdial"
+SIZES = ["embedding_size=8", "hidden_size=12", "feature_size=24"]
+QUIET = ["dropout=0", "dropout_fc=0"]
+# The reference cases' names, and our keys for them.
+MODELS = {
+    "lf": ["encoder=lf"],
+    "lf_gen": ["encoder=lf", "decoder=gen"],
+    **{
+        name + "_p1" * p1: [f"encoder={name.removesuffix('_qi')}", f"p1={p1}"]
+        for name in ("lf_enhanced", "hciae", "coatt", "rva_qi")
+        for p1 in (False, True)
+    },
+}
+
+
+def config(data, *opts, name="visdial"):
+    places = [f"data={data}", f"cache_folder={data.parent / 'cache'}"]
+    return load_config(visdial.Config, ROOT / f"configs/{name}.yml", [*places, *opts])
+
+
+def call(*arguments):
+    visdial.main([str(argument) for argument in arguments])
+
+
+def arguments(data, output, *opts, name="visdial"):
+    opts = [f"data={data}", f"cache_folder={data.parent / 'cache'}", "precision=fp32", "device=cpu", *opts]
+    return ["--config", str(ROOT / f"configs/{name}.yml"), "--output", str(output), "--opts", *opts]
+
+
+def tiny_arguments(data, output, *opts, name="visdial"):
+    """Two epochs of a tiny model; on the `dialogs` fixture that is 4 batches, of 7 and 4 dialogs."""
+    return arguments(data, output, *SIZES, "batch_size=7", "epochs=2", "log_every=1", *opts, name=name)
+
+
+def made_up(name):
+    return fill(json.loads((REFERENCE / f"{name}.json").read_text()))
+
+
+def write_features(path, ids, features, column="image_id"):
+    with h5py.File(path, "w") as file:
+        file[column], file["features"] = np.asarray(ids), np.asarray(features)
+
+
+def write_reference_data(folder):
+    folder.mkdir(parents=True)
+    for path in REFERENCE.glob("visdial_1.0_*"):
+        shutil.copy(path, folder)
+    for split in ("train", "val", "test"):
+        write_features(folder / f"features_faster_rcnn_x101_{split}.h5", *made_up("features").values())
+    return folder
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def dataset(cfg, training=True, name="train"):
+    """With the counts of its words."""
+    split = visdial.read_split(cfg, name, cfg.dense)
+    counts = cfg.data_path / visdial.WORD_COUNTS
+    counts = visdial.read_word_counts(counts) if counts.exists() else split.word_counts()
+    return visdial.Dialogs([split], visdial.make_vocabulary(counts, cfg.min_count), cfg, training), counts
+
+
+def tiny_model(data, *opts, device="cpu"):
+    """With its training set."""
+    cfg = config(data, *SIZES, *opts)
+    dialogs, counts = dataset(cfg)
+    torch.manual_seed(0)
+    return visdial.VisDial(cfg, visdial.make_vocabulary(counts, cfg.min_count)).to(device).train(), dialogs
+
+
+def collate(dialogs, indices=None):
+    return dialogs.collate([dialogs[index] for index in (range(len(dialogs)) if indices is None else indices)])
+
+
+def gradients(data, *opts, device="cpu", dtype=torch.float32):
+    """Of the last step on a batch of all dialogs, without dropout, divided as a run would divide them."""
+    (model, dialogs), found = tiny_model(data, *QUIET, *opts, device=device), {}
+    optimizer = visdial.build_optimizer(model, dialogs.cfg)
+    optimizer.register_step_pre_hook(
+        lambda *_: found.update({name: p.grad.cpu().clone() for name, p in model.named_parameters()})
+    )
+    order = common.Order(len(dialogs), dialogs.cfg)
+    batch = [common.MicroBatch(collate(dialogs, part), len(part), 0) for part in order.positions]
+    updater, number = common.Updater(model, optimizer, dtype), dialogs.steps_per_batch - 1
+    visdial.train_step(updater, batch, 1e-3, dialogs.cfg, common.MetricLogger(), number)
+    return found
+
+
+def assert_same_gradients(first, second):
+    scale = max(gradient.abs().max() for gradient in first.values())
+    torch.testing.assert_close(first, second, rtol=1e-4, atol=1e-5 * scale)

@@ -1,0 +1,1 @@
+"""The benchmark: a module for each script, and `timing` for what they share."""
