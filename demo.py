@@ -28,6 +28,7 @@ from torch import Tensor
 import common
 from formats.errors import import_optional
 from formats.files import CONFIGS
+from formats.logs import read_log
 
 Colour = tuple[int, ...]
 
@@ -41,10 +42,15 @@ def arc(centre: tuple[float, float], radii: tuple[float, float], count: int, tur
 def face_shape(random: np.random.Generator, yaw: float) -> np.ndarray:
     """WFLW's 98 points for one face, about 2 wide, with y downwards."""
     vary = random.uniform
-    eye_x, eye_y, eye_size = vary(0.36, 0.48), vary(-0.36, -0.24), (vary(0.15, 0.21), vary(0.05, 0.11))
-    brow_y, brow_size = eye_y - vary(0.16, 0.28), (vary(0.2, 0.27), vary(0.04, 0.12))
-    nose_y, nose_width = vary(0.12, 0.28), vary(0.13, 0.22)
-    mouth_y, mouth_width, gap = nose_y + vary(0.3, 0.38), vary(0.24, 0.42), vary(0.01, 0.12)
+    eye_x, eye_y = vary(0.36, 0.48), vary(-0.36, -0.24)
+    eye_size = vary(0.15, 0.21), vary(0.05, 0.11)
+    brow_y = eye_y - vary(0.16, 0.28)
+    brow_size = vary(0.2, 0.27), vary(0.04, 0.12)
+    nose_y = vary(0.12, 0.28)
+    nose_width = vary(0.13, 0.22)
+    mouth_y = nose_y + vary(0.3, 0.38)
+    mouth_width = vary(0.24, 0.42)
+    gap = vary(0.01, 0.12)
     left_brow, right_brow = (arc((x, brow_y), brow_size, 5, 0.5) for x in (-eye_x, eye_x))
     lips = np.vstack([arc((0, mouth_y), (mouth_width, gap + 0.07), 12), arc((0, mouth_y), (0.8 * mouth_width, gap), 8)])
     lips[:, 1] -= vary(-0.4, 0.9) * lips[:, 0] ** 2  # the smile
@@ -76,7 +82,8 @@ def draw_face(random: np.random.Generator, size: int = 144) -> tuple[Image.Image
     turned, _, dim, makeup, occluded, blurred = flags
     shape = face_shape(random, yaw=random.uniform(-1, 1) * (0.6 if turned else 0.25))
     flags[1] = shape[94, 1] - shape[90, 1] > 0.2  # expression: an open mouth
-    roll, scale = random.normal(0, 0.2), size * random.uniform(0.25, 0.32)
+    roll = random.normal(0, 0.2)
+    scale = size * random.uniform(0.25, 0.32)
     pose = scale * np.array([[np.cos(roll), np.sin(roll)], [-np.sin(roll), np.cos(roll)]])
     centre = size * random.uniform(0.46, 0.54, 2)
 
@@ -87,7 +94,8 @@ def draw_face(random: np.random.Generator, size: int = 144) -> tuple[Image.Image
         return (2 * (points @ pose + centre) + 0.5).ravel().tolist()
 
     photo = Image.fromarray(random.integers(0, 256, (4, 4, 3), dtype=np.uint8)).resize((2 * size, 2 * size))
-    draw, hair = ImageDraw.Draw(photo), colour(0, (110, 80, 60))
+    draw = ImageDraw.Draw(photo)
+    hair = colour(0, (110, 80, 60))
     skin = tuple(int(channel) for channel in random.uniform(0.55, 1) * np.array([250, 205, 175]))
     draw.polygon(canvas(arc((0, -0.35), (1.12, 0.95), 24)), fill=hair)
     draw.polygon(canvas(np.vstack([shape[32::-1], arc((0, -0.3), (shape[32, 0], 0.7), 12, 0.5)])), skin, "black", 2)
@@ -101,13 +109,14 @@ def draw_face(random: np.random.Generator, size: int = 144) -> tuple[Image.Image
     draw.polygon(canvas(shape[88:96]), fill=(40, 10, 10))
     if occluded:
         draw.polygon(canvas(arc(shape[random.integers(98)], (0.35, 0.25), 4)), fill=colour(0, 256))
-    photo = photo.reduce(2).filter(ImageFilter.GaussianBlur(1.5 * float(blurred)))
+    photo = photo.reduce(2).filter(ImageFilter.GaussianBlur(1.5 if blurred else 0))
     return photo.point(lambda value: value // 2) if dim else photo, shape @ pose + centre, flags
 
 
 def write_faces(folder: Path, train: int = 512, test: int = 64) -> None:
     """Drawn faces in the layout of WFLW as downloaded."""
-    images, lists = folder / "WFLW_images", folder / "WFLW_annotations/list_98pt_rect_attr_train_test"
+    images = folder / "WFLW_images"
+    lists = folder / "WFLW_annotations/list_98pt_rect_attr_train_test"
     (images / "0--Drawn").mkdir(parents=True)
     lists.mkdir(parents=True)
     random = np.random.default_rng(0)
@@ -122,21 +131,17 @@ def write_faces(folder: Path, train: int = 512, test: int = 64) -> None:
         (lists / f"list_98pt_rect_attr_{split}.txt").write_text("\n".join(rows) + "\n")
 
 
-ACTIONS = (
-    "bouncing a ball",
-    "twirling a baton",
-    "falling rain",
-    "waving a flag",
-    "blowing bubbles",
-    "climbing a ladder",
-)
+ACTIONS = "bouncing a ball", "twirling a baton", "falling rain", "waving a flag", "blowing bubbles", "climbing a ladder"
 
 
 def draw_action(random: np.random.Generator, action: str, frames: int = 24) -> Iterator[Image.Image]:
     """80 x 64 frames. Colours, place and pace are random, so only shape and movement tell the actions apart."""
     scene = Image.fromarray(random.integers(0, 110, (2, 3, 3), dtype=np.uint8)).resize((160, 128))
-    colour, (x, y) = tuple(random.integers(150, 256, 3).tolist()), random.uniform((62, 52), (98, 76))
-    pace, size, spots = random.uniform(0.2, 0.4), random.uniform(34, 46), random.uniform(0, 128, (24, 2))
+    colour = tuple(random.integers(150, 256, 3).tolist())
+    x, y = random.uniform((62, 52), (98, 76))
+    pace = random.uniform(0.2, 0.4)
+    size = random.uniform(34, 46)
+    spots = random.uniform(0, 128, (24, 2))
     for time in random.uniform(0, 7) + pace * np.arange(frames):
         frame = scene.copy()
         draw = ImageDraw.Draw(frame)
@@ -175,7 +180,8 @@ def untrained_clip(
         "positional_embedding": (77, width),
         "text_projection": (width, width),
     }
-    norms, state = ["visual.ln_pre", "visual.ln_post", "ln_final"], {"logit_scale": torch.tensor(2.66)}
+    norms = ["visual.ln_pre", "visual.ln_post", "ln_final"]
+    state = {"logit_scale": torch.tensor(2.66)}
     layers = {"attn.in_proj_": (3, 1), "attn.out_proj.": (1, 1), "mlp.c_fc.": (4, 1), "mlp.c_proj.": (1, 4)}
     for block in (f"{tower}transformer.resblocks.{number}" for tower in ("visual.", "") for number in range(depth)):
         norms += [f"{block}.ln_1", f"{block}.ln_2"]
@@ -199,7 +205,8 @@ def write_tokenizer(folder: Path, texts: Iterable[str]) -> int:
 
 def write_clips(folder: Path, train: int = 64, test: int = 12) -> None:
     """So many drawn videos of each action, in a folder per class; and an untrained CLIP with its tokenizer."""
-    av, random = import_optional("av", "this demo"), np.random.default_rng(0)
+    av = import_optional("av", "this demo")
+    random = np.random.default_rng(0)
     encoding = {"preset": "veryfast", "qp": "20", "threads": "1"}  # with its defaults, x264's output varies by run
     for (part, count), action in itertools.product((("train", train), ("val", test)), ACTIONS):
         (folder / part / action).mkdir(parents=True)
@@ -228,7 +235,8 @@ GROUNDS = {"sand": (150, 130, 95), "slate": (75, 85, 100), "moss": (80, 95, 65),
 def draw_scene(random: np.random.Generator, names: Iterable[str], ground: str) -> tuple[Image.Image, Image.Image]:
     """A photo of 64 x 64 pixels with up to two things, and its mask."""
     cells = (GROUNDS[ground] + random.integers(-15, 16, (4, 4, 3))).astype(np.uint8)
-    photo, mask = Image.fromarray(cells).resize((64, 64)), Image.new("L", (64, 64))
+    photo = Image.fromarray(cells).resize((64, 64))
+    mask = Image.new("L", (64, 64))
     angle = random.uniform(0, 2 * np.pi)
     for side, name in zip((1, -1), names, strict=False):
         colour, corners, dent = THINGS[name]
@@ -253,7 +261,8 @@ def write_shard(path: Path, samples: Iterable[tuple[Image.Image, str]], field: s
 
 def write_scenes(folder: Path, train: int = 4096, test: int = 60) -> None:
     """Captioned scenes in four shards; a test set for each evaluation, in a real dataset's format; and a tokenizer."""
-    random, things = np.random.default_rng(0), list(THINGS)
+    random = np.random.default_rng(0)
+    things = list(THINGS)
     for name in ("images", "masks", "imgs"):
         (folder / name).mkdir(parents=True)
 
@@ -271,18 +280,17 @@ def write_scenes(folder: Path, train: int = 4096, test: int = 60) -> None:
     write_shard(folder / "val/000000.tar", labelled, "cls")
     (folder / "val/classes.txt").write_text("\n".join(things) + "\n")
     # To the search, a "person" is two things on one ground.
-    people, records = list(itertools.product(itertools.combinations(things, 2), GROUNDS)), []
+    people = list(itertools.product(itertools.combinations(things, 2), GROUNDS))
+    records = []
     for number in range(test):
-        for image, name in zip(
-            draw_scene(random, *pick(1 + number % 2)), ("images/{}.jpg", "masks/{}.png"), strict=True
-        ):
-            image.save(folder / name.format(number), quality=92)
+        photo, mask = draw_scene(random, *pick(1 + number % 2))
+        photo.save(folder / f"images/{number}.jpg", quality=92)
+        mask.save(folder / f"masks/{number}.png")
         for split in ("val", "test"):
             photo, caption = captioned(*people[2 * (number // 2) % len(people)])
-            photo.save(folder / f"imgs/{split}_{number}.jpg", quality=92)
-            records.append(
-                {"split": split, "id": number // 2, "captions": [caption], "file_path": f"{split}_{number}.jpg"}
-            )
+            name = f"{split}_{number}.jpg"
+            photo.save(folder / "imgs" / name, quality=92)
+            records.append({"split": split, "id": number // 2, "captions": [caption], "file_path": name})
     (folder / "reid_raw.json").write_text(json.dumps(records))
     (folder / "classes.txt").write_text("\n".join(["background", *things]) + "\n")
     write_tokenizer(folder, ["photo of and on", *things, *GROUNDS])
@@ -300,11 +308,15 @@ WORDINGS = {"{}": 1.0, "i think {}": 1.0, "{}, i'd say": 0.6, "maybe {}, i can't
 
 def invent_dialog(random: np.random.Generator) -> tuple[np.ndarray, str, list[tuple[str, str, str]]]:
     """Four regions' features, a caption, and ten rounds of (question, kind of fact, answer)."""
-    animals, colours, actions = random.permutation(8)[:4], *random.integers(8, size=(2, 4))
+    animals = random.permutation(8)[:4]
+    colours, actions = random.integers(8, size=(2, 4))
     regions = np.concatenate([np.eye(8)[codes] for codes in (animals, colours, actions)], axis=1)
     regions = np.abs(regions + random.normal(0, 0.02, regions.shape))[random.permutation(4)]
-    pets, place, names = [ANIMALS[n] for n in animals], random.choice(FACTS["place"]), random.choice(FACTS["name"], 4)
-    colour, action = [FACTS["colour"][n] for n in colours], [FACTS["action"][n] for n in actions]
+    pets = [ANIMALS[n] for n in animals]
+    place = random.choice(FACTS["place"])
+    names = random.choice(FACTS["name"], 4)
+    colour = [FACTS["colour"][n] for n in colours]
+    action = [FACTS["action"][n] for n in actions]
     named = random.permutation(4)[:2]
     rounds = [  # from the image; from the caption; and from both, as only the caption says who is in front
         *((f"what color is the {pets[n]}", "colour", colour[n]) for n in (1, 2)),
@@ -321,19 +333,25 @@ def invent_dialog(random: np.random.Generator) -> tuple[np.ndarray, str, list[tu
 def write_dialogs(folder: Path, train: int = 2048, val: int = 128, test: int = 32) -> None:
     """The official files, but for the word counts and GloVe. Every fourth training dialog has a dense annotation."""
     folder.mkdir(parents=True)
-    random, h5py = np.random.default_rng(0), import_optional("h5py", "the dialog demo")
+    random = np.random.default_rng(0)
+    h5py = import_optional("h5py", "the dialog demo")
     meanings = [(kind, fact, wording) for kind in FACTS for fact in FACTS[kind] for wording in WORDINGS]
-    answers, image_ids = [wording.format(fact) for _, fact, wording in meanings], itertools.count(1)
+    answers = [wording.format(fact) for _, fact, wording in meanings]
+    image_ids = itertools.count(1)
     for split, count in (("train", train), ("val", val), ("test", test)):
         questions: dict[str, int] = {}
-        dialogs, features, dense = [], [], []
+        dialogs = []
+        features = []
+        dense = []
         for number in range(count):
-            (regions, caption, invented), image = invent_dialog(random), next(image_ids)
+            regions, caption, invented = invent_dialog(random)
+            image = next(image_ids)
             rounds: list[dict[str, Any]] = []
             for question, kind, fact in invented:
                 # All of the right kind are among the options, so that leaving some out gives nothing away.
-                order = np.argsort([random.random() - (own == kind) for own, _, _ in meanings])
-                options, answer = random.permutation(order[:100]).tolist(), answers.index(fact)
+                order = np.lexsort([random.random(len(meanings)), [other != kind for other, _, _ in meanings]])
+                options = random.permutation(order[:100]).tolist()
+                answer = answers.index(fact)
                 entry = {"question": questions.setdefault(question, len(questions)), "answer": answer}
                 rounds.append(entry | {"answer_options": options, "gt_index": options.index(answer)})
             chosen = int(random.integers(10))
@@ -342,7 +360,7 @@ def write_dialogs(folder: Path, train: int = 2048, val: int = 128, test: int = 3
                 rounds = [*earlier, {key: rounds[chosen][key] for key in ("question", "answer_options")}]
             elif split == "val" or number % 4 == 0:
                 offered = [meanings[option] for option in rounds[chosen]["answer_options"]]
-                relevance = [WORDINGS[wording] * (fact == invented[chosen][2]) for _, fact, wording in offered]
+                relevance = [WORDINGS[wording] if fact == invented[chosen][2] else 0.0 for _, fact, wording in offered]
                 key = "gt_relevance" if split == "val" else "relevance"
                 dense.append({"image_id": image, "round_id": chosen + 1, key: relevance})
             dialogs.append({"image_id": image, "caption": caption, "dialog": rounds})
@@ -354,7 +372,8 @@ def write_dialogs(folder: Path, train: int = 2048, val: int = 128, test: int = 3
             name = "train_dense_sample" if split == "train" else "val_dense_annotations"
             (folder / f"visdial_1.0_{name}.json").write_text(json.dumps(dense))
         with h5py.File(folder / f"features_faster_rcnn_x101_{split}.h5", "w") as file:
-            file["image_id"], file["features"] = [own["image_id"] for own in dialogs], np.array(features, "f4")
+            file["image_id"] = [dialog["image_id"] for dialog in dialogs]
+            file["features"] = np.array(features, "f4")
             file.attrs["split"] = split
 
 
@@ -393,7 +412,8 @@ def main() -> None:
     args = parser.parse_args()
     write_data, meanings = TASKS[args.task]
     config = CONFIGS / f"{args.task}_demo.yml"
-    data, output = Path(yaml.safe_load(config.read_text())["data"]), Path("runs", config.stem)
+    data = Path(yaml.safe_load(config.read_text())["data"])
+    output = Path("runs", config.stem)
     if not data.exists():  # it gets its name when whole, so an interrupted drawing is never trained on
         partial = data.with_suffix(".partial")
         shutil.rmtree(partial, ignore_errors=True)
@@ -409,7 +429,7 @@ def main() -> None:
     else:
         run(*command, "--opts", "max_steps=0")  # scores the untrained network
     run(*command)
-    rows = list(map(json.loads, (output / "log.jsonl").read_text().splitlines()))
+    rows = read_log(output / "log.jsonl")
     for metric, meaning in meanings.items():
         scores = [row for row in rows if metric in row]
         print(f"\n{meaning}")

@@ -106,6 +106,15 @@ def tasks(request, tmp_path_factory):
     return lambda name: Task(name, request.getfixturevalue(TASKS[name][0]), tmp_path_factory)
 
 
-@pytest.fixture(params=TASKS)
+@pytest.fixture
 def task(request, tasks):
     return tasks(request.param)
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `task` runs on all four scripts; marked `usually(NAME)`, on the others only if --thorough."""
+    if "task" in metafunc.fixturenames:
+        usually = metafunc.definition.get_closest_marker("usually")
+        quick = usually.args if usually else TASKS
+        names = [name if name in quick else pytest.param(name, marks=pytest.mark.thorough) for name in TASKS]
+        metafunc.parametrize("task", names, indirect=True)

@@ -31,7 +31,12 @@ SERVER.set_forkserver_preload(["torch._dynamo", "torch.distributed.nn", "av", "h
 def before(owner, name, action):
     """For sabotage: call `action` with the arguments of each call of that function, before it."""
     function = getattr(owner, name)
-    setattr(owner, name, lambda *given, **named: (action(*given), function(*given, **named))[1])
+
+    def sabotaged(*given, **named):
+        action(*given)
+        return function(*given, **named)
+
+    setattr(owner, name, sabotaged)
 
 
 def cap_memory(spare_mb=400):
@@ -41,7 +46,7 @@ def cap_memory(spare_mb=400):
     resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 
 
-def run_rank(name, arguments, folder, env, sabotage):
+def run_rank(name, arguments, folder, env, sabotage, source):
     os.setsid()
     os.chdir(folder)
     os.environ.clear()
@@ -49,8 +54,11 @@ def run_rank(name, arguments, folder, env, sabotage):
     for stream, file in ((sys.stdout, "out"), (sys.stderr, "err")):
         os.dup2(os.open(file, os.O_WRONLY | os.O_APPEND), stream.fileno())
     torch.set_num_threads(1)
+    sys.path.insert(0, str(source))
     script = importlib.import_module(name)
-    exec(sabotage, globals() | {"script": script, "rank": int(env["RANK"])})
+    made = []
+    before(common.Progress, "__init__", lambda progress, *_: made.append(progress))
+    exec(sabotage, globals() | {"script": script, "rank": int(env["RANK"]), "step": lambda: made[-1].step})
     with common.exit_on_user_error():
         script.main(arguments)
 
@@ -64,11 +72,17 @@ def wait_for(condition, pause=0.01, patience=PATIENCE):
 
 
 class Job:
-    """A started script. `sabotage` is code that each rank runs first, with this module's names, `script` and `rank`."""
+    """A started script, from the folder `source`.
 
-    def __init__(self, name, *arguments, ranks=1, sabotage="", env=None, cold=False, launcher=None):
+    `sabotage` is code that each rank runs first. It has this module's names, `script`, `rank`, and `step()`, which is
+    the step under way, from 1.
+    """
+
+    def __init__(self, name, *arguments, ranks=1, sabotage="", env=None, cold=False, launcher=None, source=ROOT):
         self._folder = tempfile.TemporaryDirectory()
-        self.folder, arguments, env = Path(self._folder.name).resolve(), list(map(str, arguments)), ENV | (env or {})
+        self.folder = Path(self._folder.name).resolve()
+        arguments = list(map(str, arguments))
+        env = ENV | (env or {})
         with (self.folder / "out").open("a") as out, (self.folder / "err").open("a") as err:
             if cold:
                 launcher = (
@@ -77,12 +91,14 @@ class Job:
                     else [sys.executable]
                 )
                 options = {"cwd": self.folder, "env": env, "stdout": out, "stderr": err, "start_new_session": True}
-                self.processes = [subprocess.Popen([*launcher, ROOT / f"{name}.py", *arguments], **options)]
+                self.processes = [subprocess.Popen([*launcher, source / f"{name}.py", *arguments], **options)]
                 return
         with socket.create_server(("127.0.0.1", 0)) as probe:
             env |= {"WORLD_SIZE": str(ranks), "MASTER_PORT": str(probe.getsockname()[1])}
         self.processes = [
-            SERVER.Process(target=run_rank, args=(name, arguments, self.folder, env | {"RANK": str(rank)}, sabotage))
+            SERVER.Process(
+                target=run_rank, args=(name, arguments, self.folder, env | {"RANK": str(rank)}, sabotage, source)
+            )
             for rank in range(ranks)
         ]
         for process in self.processes:
@@ -98,7 +114,7 @@ class Job:
 
     @property
     def statuses(self):
-        return [own.poll() if isinstance(own, subprocess.Popen) else own.exitcode for own in self.processes]
+        return [each.poll() if isinstance(each, subprocess.Popen) else each.exitcode for each in self.processes]
 
     @property
     def step(self):
@@ -109,7 +125,8 @@ class Job:
         found = []
         for link in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                found += [int(link.name)] * ((link / "cwd").readlink() == self.folder)
+                if (link / "cwd").readlink() == self.folder:
+                    found.append(int(link.name))
         return found
 
     def until(self, condition, **pace):

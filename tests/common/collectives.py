@@ -16,24 +16,19 @@ def check_meters(rank):
         logger.update(n=3, a=1.0, b=5.0)
     if rank == 1:  # another order; and rank 2 has no meters at all
         logger.update(b=torch.tensor(1.0), a=5.0)
-    for _ in range(2):
-        logger.synchronize_between_processes()
-        assert (logger.a.global_avg, logger.b.global_avg, logger.a.count) == (2, 4, 4)
-    meter = common.SmoothedValue()
-    meter.update(rank, n=rank)
-    meter.synchronize_between_processes()
-    assert (meter.total, meter.count) == (5, 3)
+    assert {name: sums.tolist() for name, sums in logger.sums_over_ranks().items()} == {"a": [8, 4], "b": [16, 4]}
 
 
-def check_gradient(rank, loss, micro_batch_size):
+def check_gradient(loss, micro_batch_size):
     torch.manual_seed(0)
     model, x = nn.Linear(4, 3), torch.randn(5, 4)
     expected = copy.deepcopy(model)
     loss(expected(x), lambda rows: rows).backward()
     torch.optim.SGD(expected.parameters(), lr=1).step()
-    order = common.Order(5, common.RunConfig(batch_size=5, micro_batch_size=micro_batch_size), rank, 3)
-    batch = [common.MicroBatch([x[at if len(at) else [0]]], len(at), len(at) / 5) for at in order.positions]
-    updater = common.Updater(model, torch.optim.SGD(model.parameters(), fused=True), torch.float32)
+    order = common.Order(5, common.RunConfig(batch_size=5, micro_batch_size=micro_batch_size))
+    parts = [x[part] for part in order.parts]
+    batch = [common.MicroBatch([rows if len(rows) else x[:1]], len(rows), len(rows) / 5) for rows in parts]
+    updater = common.Updater(model, torch.optim.SGD(model.parameters(), lr=1, fused=True), torch.float32)
     exchanges = []
 
     def count_and_average(_, bucket):
@@ -42,9 +37,9 @@ def check_gradient(rank, loss, micro_batch_size):
         return work.get_future().then(lambda done: done.value()[0])
 
     updater.forward.register_comm_hook(None, count_and_average)
-    for (rows,), _, share, _ in updater.accumulate(batch):
+    for (rows,), _, share in updater.accumulate(batch):
         updater.backward(loss(updater.forward(rows), common.all_gather), share)
-    updater.step(1)
+    updater.step()
     assert exchanges == [0]
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
 
@@ -57,8 +52,8 @@ def contrastive(features, gather):
 if __name__ == "__main__":
     common.init_distributed("cpu")
     check_meters(common.get_rank())
-    check_gradient(common.get_rank(), lambda y, _: y.square().mean(), micro_batch_size=1)  # one is a filler
-    check_gradient(common.get_rank(), contrastive, micro_batch_size=2)  # 2, 2 and 1 rows
+    check_gradient(lambda y, _: y.square().mean(), micro_batch_size=1)  # one is a filler
+    check_gradient(contrastive, micro_batch_size=2)  # 2, 2 and 1 rows
     torch.distributed.barrier()
     common.print0("all agree")
     torch.distributed.destroy_process_group()

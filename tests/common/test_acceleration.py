@@ -17,6 +17,7 @@ def test_without_a_compiler_a_run_says_so_and_trains(tasks, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.thorough)])
+@pytest.mark.usually("video_clip")
 def test_compiled_blocks_give_the_same_steps(task, tmp_path, backend):
     """`eager` traces them, and generates no code. The rate is 0, since Adam would make whole steps of rounding."""
     quiet = {"groupvit": ["drop_path=0"], "visdial": ["dropout_fc=0"]}.get(task.name, [])  # Inductor draws its own

@@ -1,7 +1,6 @@
 """What a cluster does to a run: kills, signals, other hardware, failing ranks, full disks and bad numbers."""
 
 import math
-import os
 import random
 import re
 import shutil
@@ -27,41 +26,52 @@ def assert_nothing_lost(output, unbroken):
 
 def at_step(step, action, method="step"):
     """Sabotage before that method of the Updater in that step, counted from 1."""
-    return f"""
-seen = []
-before(common.Progress, "steps", seen.append)
-before(common.Updater, "{method}", lambda *_: seen[-1].step + 1 == {step} and ({action}))
-"""
+    return f"before(common.Updater, '{method}', lambda *_: step() == {step} and ({action}))\n"
 
 
 def send(number):
     return f"os.killpg(0, {int(number)})"  # to the rank and its loaders, as launchers do
 
 
+# Steps and saves last long enough to be hit, also while other tests take the cores.
+SLOW = """
+before(common.Updater, "step", lambda *_: time.sleep(0.1))
+before(torch, "save", lambda *_: time.sleep(0.1))
+"""
+
+
+@pytest.mark.usually("star")
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_kill_9_at_random_moments(task, tmp_path, ranks, thorough):
-    """The victim is any one process: a rank, a loader or torchrun. A third of the kills wait for a save."""
-    kills, draws = 20 if thorough else 3, random.Random(f"{task.name} {ranks}")
-    opts = [
-        f"epochs={math.ceil(5 * kills / task.steps_per_epoch)}",
-        f"eval_every={math.ceil(8 / task.steps_per_epoch)}",
-    ]
-    opts, hits = opts * thorough, []
+    """The victim is any one process: a rank, a loader or torchrun. A third of the kills take all of them in a save."""
+    kills = 20 if thorough else 3
+    draws = random.Random(f"{task.name} {ranks}")
+    opts = f"epochs={math.ceil(5 * kills / task.steps_per_epoch)}", f"eval_every={math.ceil(8 / task.steps_per_epoch)}"
     unbroken = task.unbroken(*opts, ranks=ranks)
     last = checkpoint(unbroken)["step"]
-    for number, step in enumerate(sorted(draws.randrange(last - last // 4) for _ in range(kills))):
-        job = task.start(tmp_path, *opts, f"workers={draws.randrange(3)}", "save_every=3", ranks=ranks, cold=thorough)
+    landed = landed_in_a_save = 0
+
+    def is_saving():
+        return any(tmp_path.glob(".*.pt.partial"))
+
+    for number, step in enumerate(sorted(draws.randrange(last // 2) for _ in range(kills))):
+        workers = f"workers={draws.randrange(3)}"
+        job = task.start(tmp_path, *opts, workers, "save_every=3", ranks=ranks, cold=thorough, sabotage=SLOW)
         deadline = time.monotonic() + (draws.uniform(0, 3) if number % 7 == 6 else math.inf)  # in the start-up
         job.until(lambda job=job, step=step, deadline=deadline: job.step > step or time.monotonic() > deadline)
-        victim = draws.choice(job.living() or [job.processes[0].pid])
+        victims = job.living() or [job.processes[0].pid]
         if number % 3 == 1:
-            job.until(lambda: any(name.endswith(".pt.partial") for name in os.listdir(tmp_path)), pause=0.0005)
+            job.until(is_saving, pause=0.0005)
         else:
-            time.sleep(draws.uniform(0, 0.1 if thorough else 0.02))
-        job.signal(signal.SIGKILL, [victim])
-        hits.append((any(job.end(None).statuses), bool(list(tmp_path.glob(".*.pt.partial")))))
+            victims = [draws.choice(victims)]
+            time.sleep(draws.uniform(0, 0.1))
+        job.signal(signal.SIGKILL, victims)
+        if any(job.end(None).statuses):
+            landed += 1
+        if is_saving():
+            landed_in_a_save += 1
+    assert landed >= 2 * kills / 3 and landed_in_a_save >= 1
     task.start(tmp_path, *opts, ranks=ranks, cold=thorough).end()
-    print("runs ended by the kill, and in a save:", *map(sum, zip(*hits, strict=True)))
     assert_nothing_lost(tmp_path, unbroken)
 
 
@@ -92,13 +102,15 @@ def test_kill_9_inside_each_kind_of_write(tasks, tmp_path):
     assert_nothing_lost(tmp_path, task.unbroken(ranks=1))
 
 
+@pytest.mark.usually("video_clip")
 def test_a_signal_to_any_rank_stops_all_at_one_step(task, tmp_path):
     """That is the step under way, or the next if another rank has already begun it."""
-    saved, opts = 0, ["epochs=4", "eval_every=4"] if task.steps_per_epoch < 20 else ["epochs=1"]
+    saved = 0
+    opts = ["epochs=4", "eval_every=4"] if task.steps_per_epoch < 20 else ["epochs=1"]
     for number, rank in {signal.SIGTERM: 1, signal.SIGUSR1: 0, signal.SIGINT: 1}.items():
         step = saved + 1
         sabotage = at_step(step, f"rank == {rank} and {send(number)}", "backward")
-        sabotage += "before(common.Run, '__exit__', lambda *_: os.write(1, b'left at %d;' % seen[-1].step))"
+        sabotage += "before(common.Run, '__exit__', lambda *_: os.write(1, b'left at %d;' % step()))"
         job = task.start(tmp_path, *opts, "workers=1", "log_every=1000", ranks=2, sabotage=sabotage).end(128 + number)
         saved = checkpoint(tmp_path)["step"]
         assert saved in (step, step + 1) and re.findall(r"left at (\d+)", job.out) == 2 * [str(saved)]
@@ -107,6 +119,7 @@ def test_a_signal_to_any_rank_stops_all_at_one_step(task, tmp_path):
     assert_same_run(tmp_path, task.unbroken(*opts, ranks=2))
 
 
+@pytest.mark.usually("groupvit")
 def test_a_signal_in_an_evaluation_does_not_wait_for_it(task, tmp_path):
     sabotage = f"before(common.Run, 'test_batches', lambda *_: (rank and {send(signal.SIGTERM)}, time.sleep(1000)))"
     task.start(tmp_path, ranks=2, sabotage=sabotage).end(143)
@@ -150,7 +163,9 @@ def test_a_requeued_job_does_not_rewind_to_its_resume_file_again(tasks, tmp_path
     assert "resuming at step 4 " in task.start(tmp_path, flags=flags, env={"SLURM_RESTART_COUNT": "1"}).end().out
 
 
-@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 2), (signal.SIGKILL, 1)])
+@pytest.mark.parametrize(
+    ("number", "ranks"), [pytest.param(signal.SIGINT, 2, marks=pytest.mark.thorough), (signal.SIGKILL, 1)]
+)
 def test_a_signal_to_torchrun_alone_saves_and_leaves_no_rank_behind(tasks, tmp_path, number, ranks):
     arguments = tasks("star").arguments(tmp_path, "epochs=1000", "eval_every=1000", "workers=1")
     job = Job("train_star", *arguments, ranks=ranks, cold=True, launcher=TORCHRUN)
@@ -160,6 +175,7 @@ def test_a_signal_to_torchrun_alone_saves_and_leaves_no_rank_behind(tasks, tmp_p
     assert checkpoint(tmp_path)["step"] == log(tmp_path)[-1]["step"]
 
 
+@pytest.mark.thorough
 def test_torchrun_restarts_a_failed_job(tasks, tmp_path):
     task = tasks("star")
     launcher = [*TORCHRUN, "--max-restarts=1"]
@@ -170,32 +186,36 @@ def test_torchrun_restarts_a_failed_job(tasks, tmp_path):
     assert_nothing_lost(tmp_path, task.unbroken(ranks=2))
 
 
-# Each rank notes the samples of its steps.
-NOTE_SAMPLES = """
-load, noted = common._SeededBatches.__getitem__, []
-common._SeededBatches.__getitem__ = lambda self, key: (self.stand_ins and noted.append(key), load(self, key))[1]
-def note(progress):
-    order, first = progress.order, progress.order.span(progress.step - 1).start
-    for (epoch, indices), rows, positions in zip(noted, order.rows, order.positions):
-        for position, index in zip(positions[positions < len(order.span(progress.step - 1))], indices[rows]):
-            os.write(2, f"took {index} in place {first + position} of epoch {epoch}\\n".encode())
-    noted.clear()
-before(common.Progress, "_verdict", note)
+# Each rank names the samples of its steps.
+NAME_SAMPLES = """
+training_batches = common.Run.training_batches
+def name_samples(run, dataset, batches, parts, unreadable):
+    def named():
+        for epoch, indices in batches:
+            for part in parts:
+                for place in range(len(indices))[part]:
+                    os.write(2, f"took {indices[place]} in place {place} of {indices} in epoch {epoch}\\n".encode())
+            yield epoch, indices
+    return training_batches(run, dataset, named(), parts, unreadable)
+common.Run.training_batches = name_samples
 """
 
 
+@pytest.mark.usually("visdial")
 def test_a_run_resumes_on_any_number_of_processes_with_the_same_samples(task, tmp_path):
     def samples(output, ranks, *opts):
-        job = task.start(output, "eval_every=9", *opts, ranks=ranks, sabotage=NOTE_SAMPLES).end()
+        job = task.start(output, "eval_every=9", *opts, ranks=ranks, sabotage=NAME_SAMPLES).end()
         return set(re.findall(r"took .*", job.err))
 
-    whole, pauses = samples(tmp_path / "whole", 1), {2: task.steps_per_epoch - 1, 3: task.steps_per_epoch + 1, 1: None}
+    whole = samples(tmp_path / "whole", 1)
+    pauses = {2: task.steps_per_epoch - 1, 3: task.steps_per_epoch + 1, 1: None}
     parts = [samples(tmp_path, ranks, f"max_steps={pause}", "micro_batch_size=2") for ranks, pause in pauses.items()]
     assert all(parts) and set().union(*parts) == whole
     steps = [[row["step"] for row in log(folder) if "loss" in row] for folder in (tmp_path, tmp_path / "whole")]
     assert steps[0] == steps[1]
 
 
+@pytest.mark.usually("groupvit")
 def test_scores_are_equal_on_one_two_and_three_processes(task, tmp_path):
     """The test sets are two or three batches, so that some leave a rank without a sample."""
     flags = "--eval", "--weights", task.unbroken(ranks=1) / "last.pt"
@@ -206,6 +226,7 @@ def test_scores_are_equal_on_one_two_and_three_processes(task, tmp_path):
 
 
 @pytest.mark.parametrize("failing", [0, 1])
+@pytest.mark.usually("star")
 def test_a_rank_that_raises_ends_the_job_with_its_message(task, tmp_path, failing):
     """The other is stuck, as in one of NCCL's collectives, which do not notice that a rank has gone."""
     sabotage = at_step(2, f"int('the cause') if rank == {failing} else time.sleep(1000)")
@@ -216,7 +237,7 @@ def test_a_rank_that_raises_ends_the_job_with_its_message(task, tmp_path, failin
 
 @pytest.mark.parametrize("place", ["common, 'load_config'", "script, 'read_faces'", "script, 'evaluate'"])
 def test_a_mistake_on_one_rank_is_one_line_wherever_the_others_are(tasks, tmp_path, place):
-    sabotage = f"before({place}, lambda *_: require(rank != 1, 'this node lacks a file'))"
+    sabotage = f"before({place}, lambda *_: common.require(rank != 1, 'this node lacks a file'))"
     assert "lacks a file (rank 1 on " in tasks("star").start(tmp_path, ranks=3, sabotage=sabotage).refusal()
 
 
@@ -232,6 +253,7 @@ def test_ranks_that_do_not_share_the_folder_are_refused(tasks, tmp_path):
     assert "the ranks see other files" in task.start("run", "epochs=3", ranks=2, sabotage=sabotage).refusal()
 
 
+@pytest.mark.usually("video_clip")
 def test_a_full_disk_leaves_the_last_checkpoint_whole(task, tmp_path):
     task.start(tmp_path, "save_every=1", sabotage=at_step(2, send(signal.SIGKILL))).end(-9)
     before = (tmp_path / "last.pt").read_bytes()
@@ -242,6 +264,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(task, tmp_path):
     assert_nothing_lost(tmp_path, task.unbroken(ranks=1))
 
 
+@pytest.mark.usually("star")
 def test_a_folder_without_room_or_rights_is_refused_before_the_first_step(task, tmp_path):
     size = (task.unbroken(ranks=1) / "last.pt").stat().st_size
     small = f"import shutil; usage = shutil.disk_usage('.')._replace(free={size}); shutil.disk_usage = lambda _: usage"
@@ -258,7 +281,7 @@ def on_small_disks(*arguments, mounts, status=2):
     mount = "".join(f"mount -t tmpfs -o {options} none {folder} && " for folder, options in mounts.items())
     command = ["unshare", "--mount", "sh", "-c", mount + 'exec "$@"', "sh", sys.executable, *arguments]
     printed = launch(*command, status=status, timeout=90).stderr
-    assert printed.count("\n") == bool(status)
+    assert printed.count("\n") == (1 if status else 0)
     return printed
 
 
@@ -281,6 +304,7 @@ def test_too_little_shared_memory_is_named_or_done_without(tasks, tmp_path):
     assert checkpoint(tmp_path)["step"] == 6
 
 
+@pytest.mark.usually("star")
 def test_two_live_runs_cannot_share_a_folder(task, tmp_path):
     first = task.start(tmp_path, sabotage=at_step(2, "wait_for(Path('go').exists)"))
     assert first.until(lambda: first.step)
@@ -290,6 +314,7 @@ def test_two_live_runs_cannot_share_a_folder(task, tmp_path):
     assert_nothing_lost(tmp_path, task.unbroken(ranks=1))
 
 
+@pytest.mark.usually("visdial")
 def test_a_changed_recipe_is_refused_but_hardware_and_more_epochs_are_not(task, tmp_path):
     output = shutil.copytree(task.unbroken(ranks=1), tmp_path / "run")
     refusal = task.start(output, "lr=0.5", "batch_size=2", "workers=1").refusal()
@@ -302,26 +327,27 @@ def test_a_changed_recipe_is_refused_but_hardware_and_more_epochs_are_not(task, 
 def spoil_loss(when):
     """An infinite loss with a finite gradient, which only the loss gives away."""
     return f"""
-seen, backward = [], common.Updater.backward
-before(common.Progress, "steps", seen.append)
+backward = common.Updater.backward
 common.Updater.backward = lambda self, loss, share: backward(self, loss + (torch.inf if {when} else 0), share)
 """
 
 
+@pytest.mark.usually("groupvit")
 def test_a_non_finite_loss_on_one_rank_reaches_no_weights(task, tmp_path):
-    opts, sabotage = ("save_every=1", "keep=3", "max_steps=3"), spoil_loss("rank == 1 and seen[-1].step == 1")
+    opts, sabotage = ("save_every=1", "keep=3", "max_steps=3"), spoil_loss("rank == 1 and step() == 2")
     job = task.start(tmp_path, *opts, "log_every=1000", ranks=2, sabotage=sabotage).end()
     first, second, third = (checkpoint(tmp_path, f"step_{step:08d}.pt") for step in (1, 2, 3))
     assert re.findall(r"step (\d) was skipped", job.out) == ["2"]
     for name, tensor in first["model"].items():
         assert "num_batches" in name or torch.equal(tensor, second["model"][name]), name
-    torch.testing.assert_close(*(own["updater"]["optimizer"]["state"] for own in (first, second)), rtol=0, atol=0)
+    torch.testing.assert_close(*(saved["updater"]["optimizer"]["state"] for saved in (first, second)), rtol=0, atol=0)
     assert all(tensor.isfinite().all() for key in ("model", "ema") for tensor in third[key].values())
     assert not all(map(torch.equal, second["model"].values(), third["model"].values()))
 
 
+@pytest.mark.usually("visdial")
 def test_a_loss_that_stays_non_finite_stops_the_run_and_says_where(task, tmp_path):
-    sabotage = spoil_loss("seen[-1].step >= 1") + "common.MAX_SKIPPED_IN_A_ROW = 3"
+    sabotage = spoil_loss("step() >= 2") + "common.MAX_SKIPPED_IN_A_ROW = 3"
     refusal = task.start(tmp_path, "save_every=1", sabotage=sabotage).refusal()
     assert f"not finite from step 2 to 4, in epoch {3 // task.steps_per_epoch + 1}" in refusal
     assert checkpoint(tmp_path)["step"] == 3
@@ -329,15 +355,14 @@ def test_a_loss_that_stays_non_finite_stops_the_run_and_says_where(task, tmp_pat
 
 def test_weights_that_have_overflowed_replace_no_checkpoint(tasks, tmp_path):
     sabotage = (
-        "before(common.Progress, '_verdict', lambda own: own.step == 2 and own.updater.parameters[0].data.div_(0))"
+        "before(common.Checkpoints, 'save', lambda self: step() == 2 and self.updater.parameters[0].data.div_(0))"
     )
-    assert (
-        "is not finite, so nothing is saved"
-        in tasks("star").start(tmp_path, "save_every=1", sabotage=sabotage).refusal()
-    )
+    job = tasks("star").start(tmp_path, "save_every=1", sabotage=sabotage)
+    assert "is not finite, so nothing is saved" in job.refusal()
     assert checkpoint(tmp_path)["step"] == 1
 
 
+@pytest.mark.usually("star")
 def test_running_out_of_memory_names_micro_batch_size(task, tmp_path):
     wide = {
         "star": ["input_size=1024", "width=256"],
@@ -345,5 +370,7 @@ def test_running_out_of_memory_names_micro_batch_size(task, tmp_path):
         "groupvit": ["image_size=[1024,1024]"],
         "visdial": ["hidden_size=1000", "layers=1", "step_per=dialog"],
     }
-    job = task.start(tmp_path, *wide[task.name], sabotage="before(common.Progress, 'steps', lambda _: cap_memory(100))")
+    job = task.start(
+        tmp_path, *wide[task.name], sabotage="before(common.Run, 'training_batches', lambda *_: cap_memory(100))"
+    )
     assert "out of memory; lower micro_batch_size (now " in job.refusal()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import common
 from formats.errors import UserError
-from tests.support import ENV, ROOT, TORCHRUN, assert_same_run, launch, log
+from tests.support import ROOT, TORCHRUN, assert_same_run, launch, log
 
 SCRIPT = ROOT / "train_star.py"
 SRUN = {
@@ -88,7 +88,7 @@ def test_choice_of_gpu():
 
 
 def test_meters_gather_and_gradients_on_three_processes():
-    done = launch(*TORCHRUN, "--nproc-per-node=3", ROOT / "tests/collectives.py", env=ENV | {"PYTHONPATH": str(ROOT)})
+    done = launch(*TORCHRUN, "--nproc-per-node=3", "-m", "tests.common.collectives", cwd=ROOT)
     assert "all agree" in done.stdout
 
 
@@ -105,6 +105,8 @@ def test_two_processes_see_what_two_micro_batches_see(tasks):
 
 @pytest.mark.skipif(not shutil.which("ompi_info"), reason="needs Open MPI")
 def test_mpirun(tasks, tmp_path):
-    flags = ["--oversubscribe", "-n", "2"] + ["--allow-run-as-root"] * (os.geteuid() == 0)
+    flags = ["--oversubscribe", "-n", "2"]
+    if os.geteuid() == 0:
+        flags.append("--allow-run-as-root")
     launch("mpirun", *flags, sys.executable, SCRIPT, *tasks("star").arguments(tmp_path))
     assert_same_run(tmp_path, tasks("star").unbroken(ranks=2))

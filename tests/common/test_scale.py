@@ -134,10 +134,11 @@ def weigh(log, *_):
     torch.multiprocessing.reductions.shared_cache.free_dead_references()  # it fills up and empties by turns
     gc.collect()
     print("weighed", sum(map(int, sizes)) // 1024, len(gc.get_objects()))
-before(common.Log, "write_interval", weigh)
+before(common.Log, "write_steps", weigh)
 """
 
 
+@pytest.mark.usually("star")
 def test_host_memory_stays_flat(task, tmp_path, thorough):
     steps = 2000 if thorough else 48
     opts = f"epochs={math.ceil(steps / task.steps_per_epoch) + 9}", f"max_steps={steps}", f"log_every={steps // 4}"
@@ -146,6 +147,6 @@ def test_host_memory_stays_flat(task, tmp_path, thorough):
     )
     for step in range(0, steps, steps // 8):  # each wait has its own patience
         job.until(lambda step=step: job.step > step, pause=0.2)
-    _, half, _, whole = np.array(re.findall(r"weighed (\d+) (\d+)", job.end().out), int)
+    _, half, _, whole, *_ = np.array(re.findall(r"weighed (\d+) (\d+)", job.end().out), int)
     print("megabytes and objects, half-way and at the end:", half, whole)
     assert whole[0] < 1.03 * half[0] and whole[1] - half[1] < steps / 4

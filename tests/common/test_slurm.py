@@ -58,10 +58,9 @@ scontrol show job "$job"
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("example", ["srun", "torchrun"])
-def test_the_examples_requeue_themselves_and_finish(task, tmp_path, example, thorough):
-    if not thorough and (task.name, example) != ("star", "srun"):
-        pytest.skip("takes minutes; give --thorough")
+def test_the_examples_requeue_themselves_and_finish(task, tmp_path, example):
     opts = f"epochs={40 // task.steps_per_epoch}", "eval_every=9"
     command = ROOT / f"slurm/{example}.sbatch", ROOT / f"train_{task.name}.py", *task.arguments(tmp_path, *opts)
     printed = on_slurm("bash", "-c", PREEMPT, "bash", tmp_path / "out", *command, gpus=1).stdout

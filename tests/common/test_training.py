@@ -1,8 +1,6 @@
-"""Batch order, updates and checkpoint files."""
+"""Batch order, updates, and the loading of weights."""
 
-import argparse
 import copy
-import os
 import random
 
 import numpy as np
@@ -13,24 +11,21 @@ from hypothesis import strategies as st
 from torch import nn
 
 import common
-from formats.checkpoints import find_weights, read_checkpoint
 from formats.errors import UserError
-from formats.files import atomic_write, write_text
+from tests.support import checkpoint
 
 CPU = torch.device("cpu")
 
 
 def batches_of_all_ranks(samples, cfg, world_size, start, stop):
-    steps = [[] for _ in range(start, stop)]
-    for rank in range(world_size):
-        order = common.Order(samples, cfg, rank, world_size)
-        keys = list(order.micro_batch_indices(start, stop))
-        assert len(keys) == (stop - start) * order.micro_batches
-        for number, (_, indices) in enumerate(keys):
-            step, micro = divmod(number, order.micro_batches)
-            assert 1 <= len(indices) <= cfg.micro_batch_size
-            steps[step] += indices[: len(order.positions[micro])]
-    return [sorted(step) for step in steps]
+    order = common.Order(samples, cfg, world_size)
+    assert {len(parts) for parts in order.parts_by_rank} == {order.micro_batches}
+    steps = []
+    for _, indices in order.batches(range(start, stop)):
+        micro_batches = [indices[part] for parts in order.parts_by_rank for part in parts]
+        assert max(map(len, micro_batches)) <= cfg.micro_batch_size
+        steps.append(sorted(sum(micro_batches, [])))
+    return steps
 
 
 @given(*(st.integers(1, most) for most in (60, 20, 8, 5)), st.integers(0, 40))
@@ -44,10 +39,10 @@ def test_steps_take_the_same_samples_on_any_hardware_from_any_point(samples, bat
 
 def test_order_follows_seed_and_epoch():
     def batches(seed):
-        return [indices for _, indices in common.Order(50, common.RunConfig(seed=seed)).micro_batch_indices(0, 2)]
+        return [indices for _, indices in common.Order(50, common.RunConfig(seed=seed)).batches(range(2))]
 
     assert batches(0) == batches(0) != batches(1)
-    assert batches(0)[:2] != batches(0)[2:]
+    assert batches(0)[0] != batches(0)[1]
 
 
 class Draws:
@@ -64,17 +59,17 @@ def test_a_samples_draws_depend_on_seed_epoch_and_index_alone():
     assert len(torch.cat([expected, draws([(0, [0])], seed=1)]).unique()) == 15
 
 
-def update(updater, *inputs, lr=0.1):
+def update(updater, *inputs):
     total = sum(map(len, inputs))
-    for (x,), _, share, _ in updater.accumulate([common.MicroBatch([x], len(x), len(x) / total) for x in inputs]):
+    for (x,), _, share in updater.accumulate([common.MicroBatch([x], len(x), len(x) / total) for x in inputs]):
         with common.autocast(CPU, updater.dtype):
             y = updater.forward(x)
         updater.backward((y.float() - 1).square().mean(), share)
-    return updater.step(lr)
+    return updater.step()
 
 
 def sgd(model, dtype=torch.float32, **options):
-    return common.Updater(model, torch.optim.SGD(model.parameters(), fused=True), dtype, **options)
+    return common.Updater(model, torch.optim.SGD(model.parameters(), lr=1, fused=True), dtype, **options)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.float16, 2e-3), (torch.bfloat16, 2e-2)])
@@ -88,7 +83,7 @@ def test_uneven_micro_batches_give_the_whole_batchs_clipped_step(dtype, toleranc
     updater = sgd(model, dtype, max_grad_norm=0.5)
     updater.scaler = torch.amp.GradScaler("cpu", init_scale=256, enabled=dtype == torch.float16)
     assert norm > 0.5
-    assert update(updater, x[:4], x[4:6], x[6:], lr=1).item() == pytest.approx(norm.item(), rel=tolerance)
+    assert update(updater, x[:4], x[4:6], x[6:]).item() == pytest.approx(norm.item(), rel=tolerance)
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=tolerance, rtol=0)
 
 
@@ -135,42 +130,6 @@ def test_ema_averages_floats_once_and_copies_counters():
     torch.testing.assert_close(ema.module.state_dict(), expected)
 
 
-def test_a_failed_write_keeps_the_old_file(tmp_path):
-    write_text(tmp_path / "file", "old")
-    with pytest.raises(UserError, match="file: No space"), atomic_write(tmp_path / "file") as file:
-        file.write(b"half")
-        raise OSError(28, "No space left on device")
-    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("file", "old")]
-
-
-def test_foreign_objects_are_left_out(tmp_path):
-    state = {"module._orig_mod.weight": torch.ones(2)}
-    torch.save({"net": state, "args": argparse.Namespace(lr=1), "best": np.float64(3)}, tmp_path / "w.pth")
-    weights = find_weights(read_checkpoint(tmp_path / "w.pth"), "net")
-    torch.testing.assert_close(weights, {"weight": torch.ones(2)})
-
-
-@pytest.mark.parametrize("zipped", [True, False])
-def test_code_in_a_checkpoint_does_not_run(tmp_path, zipped):
-    class MakesFolder:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    torch.save({"net": MakesFolder()}, tmp_path / "w.pth", _use_new_zipfile_serialization=zipped)
-    with pytest.raises(UserError, match="w.pth: cannot be read safely"):
-        read_checkpoint(tmp_path / "w.pth")
-    assert not (tmp_path / "ran").exists()
-
-
-@pytest.mark.parametrize("length", [0, 100, -100])
-def test_a_truncated_checkpoint_is_refused(tmp_path, length):
-    path = tmp_path / "w.pth"
-    torch.save({"weight": torch.ones(1000)}, path)
-    path.write_bytes(path.read_bytes()[:length])
-    with pytest.raises(UserError, match="truncated"):
-        read_checkpoint(path)
-
-
 @pytest.mark.parametrize(
     ("state", "message"),
     [
@@ -188,18 +147,29 @@ def test_weights_load_whole_or_not_at_all(state, message):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_each_metric_keeps_its_own_best(tmp_path):
-    (tmp_path / "run.yml").write_text("epochs: 3\ndevice: cpu\nworkers: 0")
-    flags = ["--config", str(tmp_path / "run.yml"), "--output", str(tmp_path)]
-    history = [{"error": 2, "top1": 7}, {"error": 1, "top1": 5}, {"error": 3, "top1": float("nan")}]
-    with common.Run(common.RunConfig, common.argument_parser(common.RunConfig, "").parse_args(flags)) as run:
-        model = nn.Linear(1, 1)
-        progress = common.Progress(run, [torch.ones(1)], model, sgd(model))
-        for epoch in progress.epochs():
-            assert len(list(progress.steps())) == 1
-            progress.record({"": history[epoch]}, lowest=[["error"]], highest=[["top1"]])
-    assert progress.best == {"best_error": 1, "best_top1": 7}
-    assert [read_checkpoint(tmp_path / f"best_{name}.pt")["step"] for name in ("error", "top1")] == [2, 1]
+def test_fresh_tensors_stay_and_all_others_load_strictly():
+    model = nn.ModuleDict({"body": nn.Linear(2, 2), "head": nn.Linear(2, 3)})
+    state = nn.ModuleDict({"body": nn.Linear(2, 2), "head": nn.Linear(2, 5), "old": nn.Linear(1, 1)}).state_dict()
+    head = copy.deepcopy(model.head.state_dict())
+    with pytest.raises(UserError, match=r"2 unexpected \(first: old.weight\)"):
+        common.load_weights(model, state, "w.pth", ["head.*"])
+    with pytest.raises(UserError, match="fresh: 'haed.*' matches no tensor"):
+        common.load_weights(model, state, "w.pth", ["haed.*", "old.*"])
+    common.load_weights(model, state, "w.pth", ["head.*", "old.*"])
+    torch.testing.assert_close(model.head.state_dict(), head, rtol=0, atol=0)
+    assert torch.equal(model.body.weight, state["body.weight"])
+
+
+def test_each_headline_keeps_its_best(tasks, tmp_path):
+    sabotage = """
+history = {5: {"nme": 2, "auc": 7}, 10: {"nme": 1, "auc": 5}, 15: {"nme": 3, "auc": float("nan")}}
+script.evaluate = lambda *_: history[step()]
+keep_best = common.Checkpoints.keep_best
+common.Checkpoints.keep_best = lambda self, scores, **_: keep_best(self, scores, [["nme"]], [["auc"]])
+"""
+    tasks("star").start(tmp_path, "epochs=3", "ema=false", sabotage=sabotage).end()
+    assert checkpoint(tmp_path)["best"] == {"best_nme": 1, "best_auc": 7}
+    assert [checkpoint(tmp_path, f"best_{name}.pt")["step"] for name in ("nme", "auc")] == [10, 5]
 
 
 @pytest.mark.parametrize("visible", [None, torch.ones(9, 9, dtype=torch.bool).tril()])
@@ -210,31 +180,3 @@ def test_attention_in_bf16_is_pytorchs(visible):
         half = common.attention(q, k, v, visible, scale=0.25)
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible)
     torch.testing.assert_close(half.float(), expected, rtol=0, atol=0.02)
-
-
-@given(st.integers(1, 40), st.integers(1, 12), st.integers(1, 3), st.integers(1, 3), st.integers(0, 30))
-def test_an_order_that_keeps_the_rest_has_each_sample_once_and_loads_a_repeated_batch_once(
-    samples, batch_size, ranks, repeats, start
-):
-    cfg = common.RunConfig(batch_size=batch_size, micro_batch_size=2)
-    orders = [common.Order(samples, cfg, rank, ranks, repeats=repeats, keep_rest=True) for rank in range(ranks)]
-    steps, seen = orders[0].steps_per_epoch, []
-    for order in orders:
-        loaded = list(order.micro_batch_indices(0, steps))
-        slots = [(step, positions) for step in range(0, steps, repeats) for positions in order.positions]
-        for (step, positions), (_, indices) in zip(slots, loaded, strict=True):
-            size = sum(positions < len(order.span(step)))
-            assert len(indices) == max(size, 1)
-            seen += indices[:size]
-        skipped = start % steps // repeats * order.micro_batches
-        assert list(order.micro_batch_indices(start % steps, steps)) == loaded[skipped:]
-    assert sorted(seen) == list(range(samples))
-
-
-@pytest.mark.parametrize("shape", [(3, 7), (2, 1, 5, 7), (0, 7)])
-def test_linear_and_tanh_are_pytorchs_when_scoring(shape):
-    layer, inputs = torch.nn.Linear(7, 4), torch.randn(*shape[:-1], 14)[..., ::2]
-    with common.scoring(CPU, torch.float32):
-        scored = layer(inputs), (50 * inputs**5).tanh_()
-    torch.testing.assert_close(scored[0], layer(inputs))
-    torch.testing.assert_close(scored[1], (50 * inputs**5).tanh(), rtol=0, atol=3e-7)

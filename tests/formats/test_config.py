@@ -3,6 +3,7 @@ import importlib
 import typing
 
 import pytest
+import torch
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -80,8 +81,8 @@ def test_mistakes_are_named(tmp_path, text, message):
 @pytest.mark.parametrize("name", TASKS)
 def test_a_script_that_gives_a_shared_key_its_own_default_keeps_its_limits(name):
     schemas = common.RunConfig, importlib.import_module(f"train_{name}").Config
-    shared, own = (typing.get_type_hints(schema, include_extras=True) for schema in schemas)
-    assert {key: own[key] for key in shared} == shared
+    shared, redefined = (typing.get_type_hints(schema, include_extras=True) for schema in schemas)
+    assert {key: redefined[key] for key in shared} == shared
 
 
 def test_later_sources_win(tmp_path):
@@ -116,17 +117,24 @@ def test_any_value_is_read_and_reads_back_or_is_a_users_mistake(tmp_path_factory
             assert load(folder, yaml.safe_dump(vars(cfg))) == cfg
 
 
-def test_a_checkpoint_passes_on_its_recipe_but_not_its_hardware():
-    saved = vars(config("cofw", "device=cuda", "precision=fp16", "max_steps=3"))
-    assert load_config(star.Config, None, saved=saved) == config("cofw")
+def test_a_checkpoint_passes_on_its_recipe_but_not_its_hardware(tmp_path):
+    saved = vars(config("cofw", "device=cuda", "precision=fp16", "max_steps=3", "fresh=[stem.*]"))
+    torch.save({"format": 1, "config": saved, "step": 3, "model": {}}, tmp_path / "last.pt")
+    assert common.read_spec(star.Config, tmp_path / "last.pt").cfg == config("cofw")
 
 
-def test_help_explains_every_key():
-    lines = common.argument_parser(star.Config, "").format_help().splitlines()
-    for field in dataclasses.fields(star.Config):
-        start = f"  {field.name}={getattr(star.Config(), field.name)}"
+@pytest.mark.parametrize("name", TASKS)
+def test_help_explains_every_key_and_shared_flag(name, capsys):
+    script = importlib.import_module(f"train_{name}")
+    with pytest.raises(SystemExit):
+        script.main(["--help"])
+    lines = capsys.readouterr().out.splitlines()
+    for key, default in vars(script.Config()).items():
+        start = f"  {key}={default}"
         (line,) = [line for line in lines if line.startswith(start)]
-        assert line.removeprefix(start).strip(), field.name
+        assert line.removeprefix(start).strip(), key
+    flags = {line.split()[0] for line in lines if line.startswith("  --")}
+    assert flags >= {"--config", "--opts", "--output", "--weights", "--resume", "--eval", "--predict"}
 
 
 @pytest.mark.parametrize("name", ["wflw", "300w", "cofw", "lfpw_small", "star_demo"])

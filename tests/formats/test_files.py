@@ -127,6 +127,7 @@ def test_a_missing_photo_is_replaced_in_training_and_refused_in_scoring(tasks, t
     assert "test_3.jpg: no such photo" in task.start(tmp_path / "other").refusal()
 
 
+@pytest.mark.usually("star")
 def test_mistakes_end_in_one_line_and_status_2(task, tmp_path):
     (tmp_path / "empty").mkdir()
     assert "unknown key 'epoch'" in task.start(tmp_path, "epoch=3", ranks=2).refusal()
@@ -135,6 +136,7 @@ def test_mistakes_end_in_one_line_and_status_2(task, tmp_path):
         assert str(tmp_path / "empty") in task.start(tmp_path, f"data={tmp_path / 'empty'}", flags=flags).refusal()
 
 
+@pytest.mark.usually("video_clip")
 def test_broken_weights_end_in_one_line_and_run_no_code(task, tasks, tmp_path):
     class MakesFolder:
         def __reduce__(self):

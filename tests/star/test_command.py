@@ -1,6 +1,7 @@
 """train_star.py as users run it."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -130,6 +131,16 @@ def test_fine_tuning_starts_a_new_run_from_the_weights_that_the_file_is_named_fo
     torch.testing.assert_close(checkpoint(tmp_path)["model"], checkpoint(unbroken, name)[key], rtol=0, atol=0)
     call(*arguments, "max_steps=1")
     assert [step for step, _ in losses(tmp_path)] == [1]
+
+
+def test_fine_tuning_on_other_points_with_the_manuals_fresh(authors_file, authors_state):
+    (opt,) = re.findall(r"'(fresh=.*)'", (ROOT / "docs/star.md").read_text())
+    spec = common.read_spec(star.Config, authors_file, "300w", [opt], training=True)
+    model = star.build_model(spec)
+    assert model.stacks[0].heads["heat"].out_channels == 68
+    assert torch.equal(model.stem[0].weight, authors_state["pre.0.conv.weight"])
+    with pytest.raises(UserError, match="other points or edges"):
+        star.load(authors_file, "300w", opt)
 
 
 @pytest.mark.parametrize(
