@@ -1,0 +1,336 @@
+"""Labelled videos: the lists of Kinetics, UCF101, HMDB51 and SSv2, lines of `PATH LABEL`, and a folder per class."""
+
+import itertools
+import os
+import random
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Literal, NamedTuple
+
+from formats.errors import UserError, as_user_error, notes, require
+from formats.files import list_files, write_text
+from formats.images import IMAGE_SUFFIXES
+from formats.text import read_json, read_labels, read_lines, read_table
+from formats.videos import VIDEO_SUFFIXES
+
+HMDB_SPLIT = re.compile(r"(.+)_test_split(\d)\.txt", re.IGNORECASE)
+LIST_NAMES = {
+    "train": r"trainlist0{split}\.txt|.+_test_split{split}\.txt|((kinetics|something).*[-_])?train\.(txt|csv|json)",
+    "val": r"testlist0{split}\.txt|.+_test_split{split}\.txt|((kinetics|something).*[-_])?val(id\w*)?\.(txt|csv|json)",
+}
+LABEL_NAMES = r"classInd\.txt|labels\.(txt|csv)|(something.*-)?labels\.json"
+TEST_FOLDERS = ("val", "valid", "validation", "test")
+
+
+class Entry(NamedTuple):
+    source: str  # file:line
+    path: str
+    label: int | str | None  # an id of the labels file, or a class's name
+
+
+def read_plain_list(path: Path) -> Iterator[Entry]:
+    """Lines of `PATH LABEL`. In UCF101's files, and without a label, the folder is the class."""
+    is_ucf = re.fullmatch(r"(train|test)list\d+", path.stem, re.IGNORECASE)
+    started = False
+    for source, line in read_lines(path):
+        match = re.fullmatch(r"(.*[^\s,;])[\s,;]+(-?\d+)", line)
+        video = PurePosixPath((match[1] if match else line).strip('"').replace("\\", "/"))
+        if match and not (is_ucf and video.parent.name):
+            yield Entry(source, str(video), int(match[2]))
+        elif video.parent.name:
+            yield Entry(source, str(video), video.parent.name)
+        else:
+            require(not started and video.suffix.lower() not in VIDEO_SUFFIXES, f"{source}: expected PATH LABEL")
+            notes.warning(f"{source}: taken for a title and skipped")
+            continue
+        started = True
+
+
+def read_list(path: Path, part: str, split: int = 1) -> Iterator[Entry]:
+    """The videos in a list of any known kind. HMDB51's, a file or a folder of them, hold both parts."""
+    if path.is_dir():
+        for file in list_files(path):
+            if (match := HMDB_SPLIT.fullmatch(file.name)) and int(match[2]) == split:
+                yield from read_list(file, part)
+    elif match := HMDB_SPLIT.fullmatch(path.name):
+        for source, video, flag in read_plain_list(path):
+            require(flag in (0, 1, 2), f"{source}: expected a file and 0, 1 or 2")
+            if flag == (1 if part == "train" else 2):
+                yield Entry(source, video, match[1])
+    elif path.suffix.lower() == ".json":
+        with as_user_error(f"{path}: expected SSv2's list of id and template", TypeError, KeyError, AttributeError):
+            for record in read_json(path):
+                name = re.sub(r"[\[\]]", "", record.get("template", ""))
+                yield Entry(f"{path}: id {record['id']}", f"{record['id']}.webm", name or None)
+    elif (rows := read_table(path, "youtube_id", "time_start", "time_end")) is not None:
+        for source, row in rows:
+            require(row["youtube_id"], f"{source}: has no youtube_id")
+            with as_user_error(f"{source}: expected times in seconds", ValueError, OverflowError):
+                start = int(float(row["time_start"]))
+                end = int(float(row["time_end"]))
+            yield Entry(source, f"{row['youtube_id']}_{start:06d}_{end:06d}.mp4", row.get("label") or None)
+    else:
+        yield from read_plain_list(path)
+
+
+class DataFolder:
+    """What lies under `data`, from one walk: videos, each a file or a folder of frames, and possible lists."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.videos: list[str] = []  # relative to the root
+        self.texts: list[Path] = []
+        with as_user_error(self.root, OSError):
+            self._walk("")
+        self._known = set(self.videos)
+        self._by_stem = defaultdict(list)
+        for video in self.videos:
+            self._by_stem[self._stem(video)].append(video)
+
+    def _walk(self, folder: str) -> None:
+        with os.scandir(self.root / folder) as listing:
+            visible = (entry for entry in listing if not entry.name.startswith((".", "__MACOSX", "lost+found")))
+            peeked = list(itertools.islice(visible, 32))  # listing every frame of a dataset would take hours
+            suffixes = [os.path.splitext(entry.name)[1].lower() for entry in peeked]
+            pictures = [suffix for suffix in suffixes if suffix in IMAGE_SUFFIXES]
+            if folder and len(pictures) > len(peeked) / 2 and VIDEO_SUFFIXES.isdisjoint(suffixes):
+                self.videos.append(folder.rstrip("/"))
+                return
+            entries = sorted([*peeked, *visible], key=lambda entry: entry.name)
+        for entry in entries:
+            suffix = os.path.splitext(entry.name)[1].lower()
+            if entry.is_dir():
+                self._walk(f"{folder}{entry.name}/")
+            elif suffix in VIDEO_SUFFIXES:
+                self.videos.append(folder + entry.name)
+            elif suffix in (".txt", ".csv", ".json"):
+                self.texts.append(Path(entry))
+
+    @staticmethod
+    def _stem(path: str) -> str:
+        name = path.rpartition("/")[2]
+        stem, suffix = os.path.splitext(name)
+        return stem if suffix.lower() in VIDEO_SUFFIXES else name
+
+    def find(self, entry: Entry, part: str) -> Path | None:
+        """The listed video, perhaps in another format or deeper down, but never in a folder of another name."""
+        if entry.path in self._known:
+            return self.root / entry.path
+        named = self._by_stem.get(self._stem(entry.path), [])
+        folders = set(entry.path.split("/")[:-1])
+        found = [video for video in named if "/" not in video or folders <= set(video.split("/"))]
+        if not found and os.path.exists(self.root / entry.path):
+            return self.root / entry.path
+        found = [video for video in found if video.endswith(entry.path)] or found
+        found = [video for video in found if part in video.split("/")] or found
+        require(len(found) < 2, f"{entry.source}: {entry.path} could be {' or '.join(found[:2])}; narrow `data` down")
+        return self.root / found[0] if found else None
+
+    def file(self, key: str, given: str, pattern: str) -> Path | None:
+        """The file that a key names, from here or from `data`; if it names none, the one that matches `pattern`."""
+        if given:
+            places = [path for path in (Path(given).expanduser(), self.root / given) if path.exists()]
+            require(places, f"{key}: {given} is neither here nor in {self.root}")
+            return places[0]
+        matches = [path for path in self.texts if re.fullmatch(pattern, path.name, re.IGNORECASE)]
+        found = sorted({path.parent if HMDB_SPLIT.fullmatch(path.name) else path for path in matches})
+        require(len(found) < 2, f"{key}: say which of {', '.join(map(str, found[:4]))}")
+        return found[0] if found else None
+
+    def by_class(self, part: str, hold_out: bool) -> tuple[list[Entry], str]:
+        """The videos of a folder per class, and a description of where they are."""
+        paths = [video.split("/") for video in self.videos]
+        parent = os.path.commonpath([os.path.dirname(video) for video in self.videos] or [""])
+        depth = len(Path(parent).parts)  # archives unpack into a folder
+        tops = {path[depth].lower() for path in paths}
+        test = next((name for name in TEST_FOLDERS if name in tops), None)
+        is_divided = test and ("train" in tops or tops <= set(TEST_FOLDERS))
+        origin = f"the class folders in {self.root}"
+        if is_divided:
+            top = "train" if part == "train" else test
+            paths = [path for path in paths if path[depth].lower() == top]
+            origin += f", under {top}/"
+            depth += 1
+        entries = [Entry(origin, "/".join(path), path[depth] if len(path) > depth + 1 else None) for path in paths]
+        if is_divided or not hold_out:
+            return entries, origin
+        parts = defaultdict(list)
+        for _, of_class in itertools.groupby(entries, key=lambda entry: entry.label):
+            for number, entry in enumerate(of_class):
+                parts["val" if number % 5 == 1 else "train"].append(entry)
+        return parts[part], f"{origin} (no train/ and val/, so every fifth video is held out)"
+
+
+@dataclass
+class VideoSet:
+    classes: list[str]
+    paths: list[Path]
+    labels: list[int]  # positions in `classes`
+    missing: list[str]  # a line on each video that is listed but absent
+
+    @property
+    def listed(self) -> int:
+        return len(self.paths) + len(self.missing)
+
+
+def name_key(name: str) -> str:
+    return re.sub(r"[\s_]", "", name).casefold()
+
+
+def label_entries(
+    entries: Sequence[Entry], labels_file: Path | None, trained: Sequence[str]
+) -> tuple[list[str], list[tuple[Entry, int]]]:
+    """The class names, and the entries of those classes, each with its class's position."""
+    named = {name_key(entry.label): entry.label for entry in entries if isinstance(entry.label, str)}
+    if labels_file:
+        names = read_labels(labels_file)
+    elif named.keys() <= set(map(name_key, trained)):
+        names = dict(enumerate(trained))
+    else:
+        names = dict(enumerate(name.replace("_", " ") for name in sorted(named.values())))
+    positions: dict[int | str | None, int] = {number: position for position, number in enumerate(names)}
+    positions |= {name_key(name): position for position, name in enumerate(names.values())}
+    # Labels may pick some of the data's classes. Where each side has names that the other lacks, one is misspelt.
+    strays = [name for key, name in named.items() if key not in positions]
+    if strays and (unused := [name for name in names.values() if name_key(name) not in named]):
+        raise UserError(f"{labels_file}: has {unused[0]!r}, which the videos lack, but not their {strays[0]!r}")
+    labelled = []
+    for entry in entries:
+        key = name_key(entry.label) if isinstance(entry.label, str) else entry.label
+        require(key in positions or isinstance(key, str), f"{entry.source}: {labels_file} has no id {key}")
+        if key in positions:
+            labelled.append((entry, positions[key]))
+    return list(names.values()), labelled
+
+
+def read_videos(
+    folder: DataFolder,
+    part: Literal["train", "val"],
+    given_list: str,
+    given_labels: str,
+    split: int = 1,
+    trained: Sequence[str] = (),
+    hold_out: bool = False,
+    by_name: bool = False,
+) -> VideoSet:
+    """One part of a dataset. A list or labels file that is not given is looked for.
+
+    Without labels, it keeps the `trained` classes if the data's are among them. `hold_out` divides class folders that
+    have no train/ and val/. `by_name` refuses a list that gives its classes as numbers.
+    """
+    if list_file := folder.file(f"{part}_list", given_list, LIST_NAMES[part].format(split=split)):
+        listed = list(read_list(list_file, part, split))
+        origin = str(list_file)
+    else:
+        require(split == 1, f"splits: {folder.root} has no {part} list for split {split}")
+        listed, origin = folder.by_class(part, hold_out)
+    entries = [entry for entry in listed if entry.label not in (None, -1)]
+    hint = "" if list_file else f"; expected a folder per class, official split files, or {part}_list"
+    require(entries, f"data: no labelled {part} videos in {origin}{hint}")
+    numbered = next((entry.source for entry in entries if isinstance(entry.label, int)), None)
+    require(not (by_name and numbered), f"novel_list: needed, as {origin} has the ids of the base classes")
+    # Ids fit any labels file, so one that was merely found goes only with a list that was found too.
+    labels_file = folder.file("labels", given_labels, "" if numbered and given_list else LABEL_NAMES)
+    require(labels_file or not numbered, f"labels: not set, but {numbered} gives its class as a number")
+    classes, labelled = label_entries(entries, labels_file, trained)
+    videos = VideoSet(classes, [], [], [])
+    for entry, label in labelled:
+        if path := folder.find(entry, part):
+            videos.paths.append(path)
+            videos.labels.append(label)
+        else:
+            videos.missing.append(f"{entry.source}: {entry.path} is not in {folder.root}")
+    require(videos.paths, f"data: none of the {len(labelled)} {part} videos is there: {''.join(videos.missing[:1])}")
+    counts = {
+        "videos without a label are left out": len(listed) - len(entries),
+        "videos of other classes are left out": len(entries) - len(labelled),
+        "classes have no video": len(classes) - len(set(videos.labels)),
+    }
+    summary = [f"{part}: {len(labelled)} videos from {origin}", f"{len(classes)} classes from {labels_file or 'there'}"]
+    summary += [f"{count} {what}" for what, count in counts.items() if count]
+    notes.warning("; ".join(summary))
+    return videos
+
+
+def as_list(value: str | list[str]) -> list[str]:
+    """One file's name or several; "" where none is given."""
+    if isinstance(value, str):
+        return [value]
+    return value or [""]
+
+
+class Lists(NamedTuple):
+    """The files that define a dataset's parts, from the current folder or the dataset's. "" is looked for."""
+
+    train_list: str = ""
+    val_list: str | list[str] = ""
+    labels: str | list[str] = ""  # one, or one for each val_list
+    splits: Sequence[int] = (1,)  # of UCF101's or HMDB51's official three
+    novel_list: str = ""  # not needed where val_list names its classes
+    novel_labels: str = ""  # "" for no novel classes
+
+
+def read_test_sets(
+    folder: DataFolder, lists: Lists, trained: Sequence[str] = (), hold_out: bool = False
+) -> dict[str, VideoSet]:
+    """By the prefix of their scores: none; or split1_, split2_ and so on; and novel_."""
+    val_lists = as_list(lists.val_list)
+    labels = as_list(lists.labels)
+    splits = lists.splits
+    count = max(len(val_lists), len(splits))
+    matched = {len(val_lists), len(labels), len(splits)} <= {1, count}
+    require(matched, f"val_list, labels and splits: expected one or {count} of each")
+    tests = {}
+    for index in range(count):
+        val_list = val_lists[index % len(val_lists)]
+        names = labels[index % len(labels)]
+        split = splits[index % len(splits)]
+        number = split if len(splits) > 1 else index + 1
+        prefix = f"split{number}_" if count > 1 else ""
+        tests[prefix] = read_videos(folder, "val", val_list, names, split, trained, hold_out)
+    distinct = {tuple(videos.paths) for videos in tests.values()}
+    require(count == 1 or len(distinct) > 1, "splits: the data has only one")
+    require(lists.novel_labels or not lists.novel_list, "novel_labels: needed with novel_list")
+    if lists.novel_labels:
+        novel_list = lists.novel_list or val_lists[0]
+        tests["novel_"] = read_videos(
+            folder, "val", novel_list, lists.novel_labels, splits[0], hold_out=hold_out, by_name=not lists.novel_list
+        )
+    return tests
+
+
+def read_training_sets(folder: DataFolder, lists: Lists) -> tuple[VideoSet, dict[str, VideoSet]]:
+    """The training videos and the test sets. They may overlap only if both lists are given."""
+    require(len(lists.splits) == 1, "splits: train on one, since each holds the others' test videos")
+    videos = read_videos(folder, "train", lists.train_list, as_list(lists.labels)[0], lists.splits[0], hold_out=True)
+    tests = read_test_sets(folder, lists, videos.classes, hold_out=True)
+    if seen := set(videos.paths) & {path for test in tests.values() for path in test.paths}:
+        overlap = f"{len(seen)} test videos are training videos too"
+        require(lists.train_list and lists.val_list, f"{overlap}; give both train_list and val_list")
+        notes.warning(f"{overlap}, such as {min(seen)}")
+    return videos, tests
+
+
+def pick_shots(videos: VideoSet, shots: int, seed: int) -> VideoSet:
+    """At most `shots` videos of each class. With the same seed, fewer shots are among more."""
+    taken: Counter[int] = Counter()
+    chosen = []
+    for index in random.Random(seed).sample(range(len(videos.paths)), len(videos.paths)):
+        taken[videos.labels[index]] += 1
+        if taken[videos.labels[index]] <= shots:
+            chosen.append(index)
+    short = [label for label, count in taken.items() if count < shots]
+    notes.warning(f"shots: kept {len(chosen)} videos; {len(short)} classes have under {shots}")
+    return VideoSet(videos.classes, [videos.paths[i] for i in chosen], [videos.labels[i] for i in chosen], [])
+
+
+def write_unread(path: Path, reasons: Sequence[str]) -> None:
+    """Note the first few reasons, and keep all of them in a file. With none, there is no file."""
+    path.unlink(missing_ok=True)
+    if reasons:
+        write_text(path, "\n".join(reasons) + "\n")
+        title = f"{len(reasons)} videos are missing or broken; all are named in {path}"
+        notes.warning("\n  ".join([title, *reasons[:5]]))

@@ -1,0 +1,173 @@
+"""Chosen frames of a video: a file that FFmpeg reads, or a folder of pictures."""
+
+import bisect
+import itertools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from formats.errors import UserError, as_user_error, import_optional, require
+from formats.images import MAX_PIXELS, list_images, read_image
+
+VIDEO_SUFFIXES = {".mp4", ".avi", ".webm", ".mkv", ".mov", ".m4v", ".mpg", ".mpeg", ".wmv", ".flv", ".ogv", ".gif"}
+TIMED_CODECS = ("h264", "hevc", "vp9", "libdav1d")  # those with one frame to a packet
+Chooser = Callable[[int], np.ndarray]  # the number of frames in a video -> the indices that are wanted
+
+
+def spaced_frames(count: int, frames: int, phase: float | np.ndarray) -> np.ndarray:
+    """One frame from each of `frames` equal parts of a video, at `phase`, from 0 to 1, within the part."""
+    return ((np.arange(frames) + phase) * count / frames).astype(int)
+
+
+def open_video(path: Path) -> tuple[Any, Any]:
+    """The container and its video stream."""
+    container = import_optional("av", "video").open(str(path.absolute()))  # or a colon would make it a URL
+    stream = container.streams.best("video")
+    require(stream and stream.codec_context, f"{path}: has no video stream that can be decoded")
+    codec = stream.codec_context
+    is_allowed = codec.width * codec.height <= MAX_PIXELS
+    require(is_allowed, f"{path}: its frames are past the limit of {MAX_PIXELS:,} pixels")
+    codec.thread_type = "AUTO"
+    codec.thread_count = torch.get_num_threads()
+    return container, stream
+
+
+def read_timestamps(path: Path, container: Any, stream: Any) -> tuple[list[Any], list[Any]]:
+    """Of the frames and of the keyframes. Headers miscount, but packets are cheap to read."""
+    kind = container.format.name
+    times = []
+    keyframes = []
+    ends = defaultdict(list)  # of the packets, by stream
+    is_cut = False
+    for packet in container.demux():
+        ends[packet.stream_index].append((packet.pts or packet.dts or 0) + (packet.duration or 0))
+        if packet.is_corrupt:
+            is_cut = True
+        elif packet.stream_index == stream.index and packet.size:
+            if packet.is_keyframe:
+                keyframes.append(packet.pts)
+            if not (packet.is_discard or (packet.size == 1 and kind == "avi")):  # AVI's mark of a dropped frame
+                times.append(packet.pts)
+    if is_cut:
+        require(len(times) >= 0.9 * stream.frames, f"{path}: ends after {len(times)} of {stream.frames} frames")
+    # A file that is cut between packets decodes without complaint. Only these formats state their length.
+    if kind.startswith(("mov", "matroska", "avi", "flv")):
+        seconds = [max(ends[index]) * (container.streams[index].time_base or 0) for index in ends]
+        reached = float(max(seconds, default=0))
+        stated = float(stream.frames * stream.time_base) if kind == "avi" else (container.duration or 0) / 1e6
+        require(reached >= 0.9 * stated - 0.25, f"{path}: ends after {reached:.1f} of {stated:.1f} seconds")
+    return times, keyframes
+
+
+def can_seek(container: Any, codec: Any, times: Sequence[Any], keyframes: Sequence[Any]) -> bool:
+    """Only these containers store display times, and files converted from AVI have lost theirs."""
+    is_timed = container.format.name.startswith(("mov", "matroska")) and codec.name in TIMED_CODECS
+    if not (is_timed and times and keyframes) or None in (*times, *keyframes) or len(set(times)) < len(times):
+        return False
+    return min(keyframes) <= min(times) and not (codec.has_b_frames and times == sorted(times))
+
+
+def decode_by_time(container: Any, stream: Any, times: Sequence[int], keyframes: Sequence[int]) -> list[Any] | None:
+    """The frames with these ascending timestamps, decoding little else. None if the timestamps prove unsound."""
+    codec = stream.codec_context
+    found = []
+    for keyframes_before, group in itertools.groupby(times, key=lambda time: bisect.bisect_right(keyframes, time)):
+        wanted = list(group)
+        latest = -math.inf
+        container.seek(keyframes[max(keyframes_before - 1, 0)], stream=stream)
+        for packet in container.demux(stream):
+            if packet.is_corrupt:
+                continue
+            if codec.name == "h264":  # elsewhere, a "non-reference" frame may still be referred to
+                codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+            for frame in packet.decode():
+                if frame.pts is None or frame.pts <= latest:
+                    return None
+                latest = frame.pts
+                if latest in wanted:
+                    found.append(frame)
+            if latest >= wanted[-1]:
+                break
+    return found if len(found) == len(times) else None
+
+
+def decode_in_order(path: Path, wanted: set[int]) -> tuple[list[Any], int]:
+    """The frames with these indices, and the number of all frames."""
+    container, stream = open_video(path)
+    found = []
+    count = 0
+    with container:
+        for packet in container.demux(stream):
+            if packet.is_corrupt:
+                continue
+            for frame in packet.decode():
+                if count in wanted:
+                    found.append(frame)
+                count += 1
+    return found, count
+
+
+def decode_video(path: Path, choose: Chooser) -> tuple[np.ndarray, list[Any]]:
+    """The chosen indices, which count frames as the decoder gives them, and each distinct one's frame, in order."""
+    with as_user_error(path, import_optional("av", "video").FFmpegError):
+        container, stream = open_video(path)
+        with container:
+            times, keyframes = read_timestamps(path, container, stream)
+            count = len(times)
+            if can_seek(container, stream.codec_context, times, keyframes):
+                indices = choose(count)
+                wanted = np.sort(times)[np.unique(indices)].tolist()
+                if frames := decode_by_time(container, stream, wanted, sorted(keyframes)):
+                    return indices, frames
+        for _ in range(2):  # again, if packets and frames differ in number
+            require(count, f"{path}: has no frames")
+            indices = choose(count)
+            frames, decoded = decode_in_order(path, set(indices.flat))
+            if decoded == count:
+                return indices, frames
+            count = decoded
+    raise UserError(f"{path}: decodes to another number of frames each time")
+
+
+def read_pictures(path: Path, choose: Chooser) -> tuple[np.ndarray, Iterator[np.ndarray]]:
+    """The chosen indices, and each distinct one's upright (h, w, 3) RGB picture, in order."""
+    if path.is_dir():
+        files = list_images(path)
+        files.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))  # 2 before 10
+        require(files, f"{path}: a folder, but it holds no frames")
+        indices = choose(len(files))
+        return indices, (np.array(read_image(files[index])) for index in np.unique(indices))
+    indices, frames = decode_video(path, choose)
+    converter = import_optional("av.video.reformatter", "video").VideoReformatter()
+    quarter_turns = round(frames[0].rotation / 90)
+    pictures = (converter.reformat(frame, format="rgb24", threads=1).to_ndarray() for frame in frames)
+    return indices, (np.rot90(picture, quarter_turns) for picture in pictures)
+
+
+def resize(frames: Tensor, height: int, width: int) -> Tensor:
+    """Without antialiasing, like the authors' OpenCV: their weights expect it."""
+    return frames if frames.shape[2:] == (height, width) else F.interpolate(frames, (height, width), mode="bilinear")
+
+
+def read_frames(path: Path, choose: Chooser, short_side: int) -> Tensor:
+    """The chosen frames of a video file or a folder of pictures, upright and resized: (..., 3, h, w) uint8."""
+    indices, pictures = read_pictures(path, choose)
+    frames: list[Tensor] = []
+    for picture in pictures:
+        if not frames:
+            height, width = picture.shape[:2]
+            require(max(height, width) <= 20 * min(height, width), f"{path}: {width} x {height} is narrower than 20:1")
+            factor = short_side / min(height, width)
+            size = int(height * factor + 0.5), int(width * factor + 0.5)
+        pixels = torch.from_numpy(np.ascontiguousarray(picture))[None].permute(0, 3, 1, 2)
+        frames.append(resize(pixels, *size)[0].permute(1, 2, 0))  # channels stay last, where resizing is fast
+    places = np.searchsorted(np.unique(indices), indices)
+    return torch.stack([frames[place] for place in places.flat]).unflatten(0, indices.shape).movedim(-1, -3)
