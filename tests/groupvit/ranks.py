@@ -1,16 +1,14 @@
-"""Run under torchrun: save each rank's gradients in a folder, for each of the options that follow it."""
+"""Run under torchrun with -m: save each rank's gradients in a folder, for each of the options that follow it."""
 
 import sys
 from pathlib import Path
 
 import torch
 
+import common
+from tests.groupvit.support import floats_of, gradients
+
 if __name__ == "__main__":
-    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-    from groupvit_support import floats_of, gradients
-
-    import common
-
     common.init_distributed("cpu")
     for number, opt in enumerate(sys.argv[2:]):
         for bits in (32, 64):

@@ -1,6 +1,7 @@
 """Helpers for the tests of train_groupvit.py."""
 
 import contextlib
+import dataclasses
 import io
 import json
 import tarfile
@@ -50,40 +51,39 @@ def tiny_model(*opts, device="cpu"):
 def random_pairs(count, cfg):
     """As TrainingPairs gives them, with 19 for the end token."""
     common.seed_host(count)
-    photos = [
-        Image.fromarray(cells).resize((40, 40)) for cells in np.random.randint(256, size=(count, 3, 3, 3)).astype("u1")
-    ]
+    cells = np.random.randint(256, size=(count, 3, 3, 3)).astype(np.uint8)
+    photos = [Image.fromarray(colours).resize((40, 40)) for colours in cells]
     lengths = np.random.randint(1, 30, (count, 1 + cfg.multi_label))
-    texts = [[[18, *np.random.randint(18, size=length).tolist(), 19] for length in own] for own in lengths]
-    return [(*groupvit.augment(photo, cfg), own) for photo, own in zip(photos, texts, strict=True)]
+    texts = [[[18, *np.random.randint(18, size=length).tolist(), 19] for length in row] for row in lengths]
+    return [(*groupvit.augment(photo, cfg), ids) for photo, ids in zip(photos, texts, strict=True)]
 
 
 def collate(pairs):
-    return groupvit.TrainingPairs(None, None, [], None).collate(pairs)
+    return groupvit.TrainingPairs.collate(pairs)
 
 
 def step(model, cfg, pairs, dtype=torch.float32, rate=1e-3, seed=0, before_update=None):
     """One optimizer step on these pairs, divided as a run would divide them."""
-    optimizer, log = groupvit.build_optimizer(model, cfg), common.MetricLogger()
+    optimizer = groupvit.build_optimizer(model, dataclasses.replace(cfg, lr=rate))
     if before_update:
         optimizer.register_step_pre_hook(before_update)
-    updater = common.Updater(model.encoders, optimizer, dtype, head=model.head)
-    order = common.Order(len(pairs), cfg, common.get_rank(), common.get_world_size())
-    parts = [(collate([pairs[n] for n in positions] or pairs[:1]), len(positions)) for positions in order.positions]
+    updater = common.Updater(model, optimizer, dtype, forward=model.encoders)
+    order = common.Order(len(pairs), cfg)
+    counts = [sum(len(pairs[part]) for part in parts) for parts in order.parts_by_rank]
+    micro_batches = [common.MicroBatch(collate(pairs[part] or pairs[:1]), len(pairs[part]), 0) for part in order.parts]
+    log = common.MetricLogger()
     common.seed_host(seed)
-    groupvit.train_step(updater, [common.MicroBatch(*part, 0) for part in parts], rate, cfg, log, order.counts)
+    groupvit.train_step(model, updater, micro_batches, cfg, log, counts)
     return log
 
 
 @contextlib.contextmanager
 def floats_of(bits):
     """With 64, also wherever the script asks for fp32."""
-    torch.set_default_dtype(dtype := getattr(torch, f"float{bits}"))
+    dtype = getattr(torch, f"float{bits}")
+    torch.set_default_dtype(dtype)
     try:
-        with (
-            mock.patch.object(torch.Tensor, "float", lambda tensor: tensor.to(dtype)),
-            mock.patch.object(common, "constant", common.constant.__wrapped__),  # its cache would mix the types
-        ):
+        with mock.patch.object(torch.Tensor, "float", lambda tensor: tensor.to(dtype)):
             yield
     finally:
         torch.set_default_dtype(torch.float32)
@@ -91,7 +91,8 @@ def floats_of(bits):
 
 def gradients(*opts, device="cpu"):
     """Of a step on 11 pairs, without noise; and the model."""
-    (model, cfg), found = tiny_model(*QUIET, *opts, device=device), {}
+    model, cfg = tiny_model(*QUIET, *opts, device=device)
+    found = {}
 
     def keep(*_):
         found.update({name: p.grad.cpu().clone() for name, p in model.named_parameters() if p.grad is not None})
@@ -106,7 +107,8 @@ def made_up(name):
 
 
 def picture(value=0, size=(12, 10), kind="JPEG"):
-    Image.new("RGB", size, (value, value, value)).save(buffer := io.BytesIO(), kind)
+    buffer = io.BytesIO()
+    Image.new("RGB", size, (value, value, value)).save(buffer, kind)
     return buffer.getvalue()
 
 
@@ -114,7 +116,8 @@ def write_tar(path, members, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(path, "w", **options) as archive:
         for name, content in members:
-            member, content = tarfile.TarInfo(name), content.encode() if isinstance(content, str) else content
+            content = content.encode() if isinstance(content, str) else content
+            member = tarfile.TarInfo(name)
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
     return path

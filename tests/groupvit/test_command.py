@@ -10,7 +10,9 @@ import torch
 from PIL import Image
 
 import train_groupvit as groupvit
+from formats.dataset_paths import expand_braces
 from formats.errors import UserError
+from formats.masks import read_mask_set
 from tests.groupvit.support import QUIET, REFERENCE, call, config, picture, tiny_arguments, write_tar
 from tests.jobs import Job
 from tests.support import HUB_MODEL, ROOT, SHARED, assert_same_run, checkpoint, hub_file, launch, log, metrics
@@ -31,16 +33,12 @@ def test_a_run_keeps_a_best_for_each_evaluation(trained):
     assert [row["step"] for row in scores] == [3, 6]
     for name in [*HEADLINES, *(f"ema_{name}" for name in HEADLINES)]:
         best = max(scores, key=lambda row: row[name])
-        assert (checkpoint(trained, f"best_{name}.pt")["step"], metrics(trained)[f"best_{name}"]) == (
-            best["step"],
-            best[name],
-        )
-    assert {"top5", "val_loss", "iou_background", "iou_tomato", "rank5", "rank10", "map", "minp"} <= metrics(
-        trained
-    ).keys()
-    assert log(trained)[0]["loss"] == pytest.approx(
-        log(trained)[0]["caption_loss"] + log(trained)[0]["multi_label_loss"]
-    )
+        assert checkpoint(trained, f"best_{name}.pt")["step"] == best["step"]
+        assert metrics(trained)[f"best_{name}"] == best[name]
+    others = {"top5", "val_loss", "iou_background", "iou_tomato", "rank5", "rank10", "map", "minp"}
+    assert others <= metrics(trained).keys()
+    first = log(trained)[0]
+    assert first["loss"] == pytest.approx(first["caption_loss"] + first["multi_label_loss"])
     assert Image.open(trained / "evaluation.png").size == (5 * 256, 4 * 256)
 
 
@@ -56,12 +54,34 @@ def test_processes_train_as_one_does(scenes, tmp_path):
     """Each has an index folder of its own, as on nodes that share none."""
     opts = *QUIET, "max_steps=2", "classification=", "segmentation=", "retrieval=[]"
     call(*tiny_arguments(scenes, tmp_path / "one", *opts))
-    own = f"before(script, 'main', lambda given: given.append('index_folder={tmp_path}/' + str(rank)))"
+    sabotage = f"before(script, 'main', lambda given: given.append('index_folder={tmp_path}/' + str(rank)))"
     arguments = tiny_arguments(scenes, tmp_path / "two", *opts, "micro_batch_size=3")
-    Job("train_groupvit", *arguments, ranks=2, sabotage=own).end()
+    Job("train_groupvit", *arguments, ranks=2, sabotage=sabotage).end()
     one, two = ([[row["loss"], row["grad_norm"]] for row in log(tmp_path / name)] for name in ("one", "two"))
     assert len(one) == 2
     np.testing.assert_allclose(one, two, rtol=1e-4)
+
+
+def test_a_run_without_test_sets_saves_each_epoch_and_scores_nothing(scenes, tmp_path, monkeypatch):
+    saved = []
+    save = torch.save
+    monkeypatch.setattr(torch, "save", lambda state, file: saved.append(state["step"]) or save(state, file))
+    for pause in ("max_steps=4", "max_steps=none"):
+        call(*tiny_arguments(scenes, tmp_path, "classification=", "segmentation=", "retrieval=", pause))
+    assert saved == [3, 4, 6]
+    assert [row["step"] for row in log(tmp_path)] == [1, 2, 3, 4, 5, 6]
+    assert not (tmp_path / "metrics.json").exists()
+
+
+def test_fresh_tensors_start_anew(scenes, trained, tmp_path):
+    arguments = [*tiny_arguments(scenes, tmp_path, "embedding_size=8", "max_steps=0"), "--weights", trained / "last.pt"]
+    with pytest.raises(UserError, match="4 of another shape"):
+        call(*arguments)
+    call(*arguments, "--opts", "fresh=[head.*.down.*]")
+    before = checkpoint(trained)["model"]
+    after = checkpoint(tmp_path)["model"]
+    changed = {name for name in after if not torch.equal(before[name], after[name])}
+    assert changed == {f"head.{tower}.down.{kind}" for tower in ("image", "text") for kind in ("weight", "bias")}
 
 
 def test_scores_are_the_same_on_three_processes(scenes, trained, tmp_path):
@@ -134,7 +154,7 @@ def test_many_micro_batches_keep_few_files_open(scenes, tmp_path):
     assert checkpoint(tmp_path)["step"] == 1
 
 
-def test_broken_pairs_are_named_and_replaced(scenes, tmp_path, capsys):
+def test_broken_pairs_are_named_and_resampled(scenes, tmp_path, capsys):
     members = [(f"{n}.{kind}", content) for n in range(16) for kind, content in (("jpg", picture(n)), ("txt", "a box"))]
     members[6] = "3.jpg", picture()[:200]
     opts = f"train_data={write_tar(tmp_path / 'a.tar', members)}", "epochs=1"
@@ -162,6 +182,7 @@ def test_fine_tuning_only_the_projectors_for_person_search(scenes, trained, tmp_
         (["train_data=train-000000.tar", "train_data=train-000001.tar"], "put it in quotes"),
         (["segmentation=val"], "segmentation: .* holds none of"),
         (["segmentation=classes.txt"], "segmentation: .* expected a dataset's folder"),
+        (["classification=classes.txt"], "classification: .* is neither a tar shard nor a folder"),
         (["depths=[1,1]"], "group_tokens and groups"),
         (["image_size=[32]"], r"image_size: expected \[height, width\]"),
         (["freeze=[*]"], "not valid YAML"),
@@ -193,7 +214,7 @@ def test_mistakes_in_scoring(scenes, trained, tmp_path):
 def test_masks_of_0_and_255_are_refused(scenes, trained, tmp_path):
     shutil.copytree(scenes, tmp_path / "data")
     for path in (tmp_path / "data/masks").iterdir():
-        Image.open(path).point(lambda value: 255 * bool(value)).save(path)
+        Image.open(path).point(lambda value: 255 if value else 0).save(path)
     with pytest.raises(UserError, match="hold only 0, and 255"):
         call("--eval", "--weights", trained / "last.pt", "--output", tmp_path, "--opts", f"data={tmp_path / 'data'}")
 
@@ -203,7 +224,7 @@ def test_masks_of_0_and_255_are_refused(scenes, trained, tmp_path):
 )
 def test_published_recipes(name, shards, prompts):
     cfg = config(name=f"groupvit_gcc_{name}")
-    assert (sum(len(list(groupvit.expand_braces(p))) for p in cfg.train_data), cfg.multi_label) == (shards, prompts)
+    assert (sum(len(list(expand_braces(p))) for p in cfg.train_data), cfg.multi_label) == (shards, prompts)
     assert (cfg.batch_size, cfg.epochs, cfg.max_grad_norm, cfg.min_crop_area, cfg.erase) == (4096, 30, 5, 0.08, 0.25)
 
 
@@ -218,11 +239,11 @@ def test_a_checkpoint_of_format_1_opens(scenes, tmp_path):
     assert result["probabilities"]["tree"] == pytest.approx(0.46466, abs=1e-4)
 
 
+@pytest.mark.thorough
 def test_the_demo_learns_all_three_tasks(tmp_path):
     launch(sys.executable, ROOT / "demo.py", "groupvit", cwd=tmp_path)
     scores = metrics(tmp_path / "runs/groupvit_demo")
-    cfg = config(f"data={tmp_path / 'data/groupvit_demo'}", name="groupvit_demo")
-    truths = [torch.tensor(labels) for _, labels in groupvit.read_mask_set(cfg, cfg.data_path / "masks")]
+    truths = [torch.tensor(labels) for _, labels in read_mask_set(tmp_path / "data/groupvit_demo/masks")]
     intersection, union = sum(groupvit.count_overlap(torch.zeros_like(truth), truth, 7) for truth in truths)
     assert 100 * (intersection / union).mean() == pytest.approx(10.8, abs=0.05)  # as the demo says
     assert scores["top1"] > 35 and scores["rank1"] > 30 and scores["miou"] > 20

@@ -19,7 +19,11 @@ from PIL import Image
 
 import common
 import train_groupvit as groupvit
+from formats import rand_augment
+from formats.dataset_paths import expand_braces
 from formats.errors import UserError
+from formats.masks import IGNORED
+from formats.resizing import resize_like_opencv
 from formats.text import read_templates
 from formats.tokenizer import ClipTokenizer
 from tests.groupvit.support import CPU, config, picture, write_tar
@@ -30,7 +34,7 @@ PAIRS = [("0.jpg", picture(0)), ("0.txt", "zero"), ("1.jpg", picture(100)), ("1.
 
 def run_on(data, *opts, training=True, workers=0):
     cfg = config(f"data={data}", f"index_folder={data}/.index", *opts, name="groupvit_finetune")
-    return types.SimpleNamespace(cfg=cfg, workers=workers, training=training)
+    return types.SimpleNamespace(cfg=cfg, workers=workers, spec=types.SimpleNamespace(training=training))
 
 
 def tree(folder, files):
@@ -44,12 +48,12 @@ def tree(folder, files):
 
 
 def training_pairs(data, *opts, **options):
-    samples = groupvit.read_training_set(run_on(data, *opts, **options), None)[0].samples
+    samples = groupvit.read_training_set(run_on(data, *opts, **options), None).samples
     return [(round(np.mean(sample.image), -1), *sample.texts) for sample in samples]
 
 
 def only_test_set(data, *opts, **options):
-    (found,) = groupvit.read_test_sets(run_on(data, *opts, **options), None)
+    (found,) = groupvit.read_test_sets(run_on(data, *opts, **options), None).values()
     return found
 
 
@@ -63,7 +67,7 @@ def only_test_set(data, *opts, **options):
     ],
 )
 def test_braces(pattern, first, last, count):
-    names = list(groupvit.expand_braces(pattern))
+    names = list(expand_braces(pattern))
     assert (names[0], names[-1], len(set(names))) == (first, last, count)
 
 
@@ -168,25 +172,41 @@ def test_what_a_worker_holds_does_not_grow_with_a_shard(tmp_path):
     assert len(small) == len(large)
 
 
-@given(st.integers(2, 300), st.integers(2, 40), st.integers(1, 20), st.integers(1, 4), st.integers(0, 9))
-def test_stretches_take_each_sample_once_on_any_number_of_ranks(samples, batch, stretch, ranks, start):
-    cfg = config(f"batch_size={batch}", "micro_batch_size=64")
-    whole = common.Order(samples, cfg, stretch=stretch)
-    steps = [indices for _, indices in whole.micro_batch_indices(0, start + whole.steps_per_epoch)]
-    epoch = sum(steps[: whole.steps_per_epoch], [])
+def shuffled(order, steps, block):
+    return [indices for _, indices in groupvit.shuffle_in_blocks(order, steps, block)]
+
+
+@given(st.integers(2, 300), st.integers(2, 40), st.integers(1, 20), st.integers(0, 9))
+def test_shuffle_blocks_take_each_sample_once_and_resume_anywhere(samples, batch, block, start):
+    order = common.Order(samples, config(f"batch_size={batch}"))
+    steps = shuffled(order, range(start + order.steps_per_epoch), block)
+    epoch = sum(steps[: order.steps_per_epoch], [])
     assert len(set(epoch)) == len(epoch) > samples - batch and max(epoch) < samples
-    assert (np.diff(epoch) % samples != 1).sum() <= len(epoch) / stretch
-    orders = [common.Order(samples, cfg, rank, ranks, stretch=stretch) for rank in range(ranks)]
-    parts = [
-        next(order.micro_batch_indices(start, start + 1))[1][:n]
-        for order, n in zip(orders, orders[0].counts, strict=True)
-    ]
-    assert sum(parts, []) == steps[start]
+    assert (np.diff(epoch) % samples != 1).sum() <= len(epoch) / block
+    assert shuffled(order, range(start, len(steps)), block) == steps[start:]
+
+
+@pytest.mark.parametrize(
+    ("block", "expected"), [(1, [[1, 0, 2, 10, 5], [4, 8, 9, 0, 10]]), (3, [[2, 8, 9, 10, 3], [5, 6, 7, 8, 9]])]
+)
+def test_the_sample_order_is_the_one_that_paused_runs_expect(block, expected):
+    assert shuffled(common.Order(11, config("batch_size=5")), range(1, 3), block) == expected
+
+
+@pytest.mark.parametrize(
+    ("opts", "size"), [([], 3), (["batch_size=4"], 1), (["stretch=5"], 5), (["train_data=pairs.csv"], 1)]
+)
+def test_only_shards_are_shuffled_in_blocks_by_default(tmp_path, opts, size):
+    write_tar(tmp_path / "0.tar", 14 * PAIRS)
+    tree(tmp_path, {"a.jpg": picture(), "pairs.csv": "image,caption\n" + 28 * "a.jpg,a\n"})
+    run = run_on(tmp_path, *opts)
+    dataset = groupvit.read_training_set(run, None)
+    assert groupvit.shuffle_block_size(dataset, common.Order(len(dataset), run.cfg), run.cfg) == size
 
 
 def test_a_batch_of_the_recipe_mixes_the_datasets():
-    order = common.Order(30_000_000, config("micro_batch_size=4096"), stretch=64)
-    first, later = (np.array(next(order.micro_batch_indices(step, step + 1))[1]) for step in (0, order.steps_per_epoch))
+    order = common.Order(30_000_000, config())
+    first, later = (np.array(shuffled(order, range(step, step + 1), 64)[0]) for step in (0, order.steps_per_epoch))
     assert len(set(first // 7000)) > 60 and len(set(first // 10_000_000)) == 3
     assert first[0] % 64 != later[0] % 64
 
@@ -246,17 +266,24 @@ def test_coco_captions(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "key", "has_val"),
-    [("reid_raw.json", "file_path", 1), ("ICFG-PEDES.json", "file_path", 0), ("data_captions.json", "img_path", 1)],
+    [
+        ("reid_raw.json", "file_path", True),
+        ("ICFG-PEDES.json", "file_path", False),
+        ("data_captions.json", "img_path", True),
+    ],
 )
-def test_reid(tmp_path, name, key, has_val):
-    splits = 40 * ["train"] + 3 * ["test"] + 4 * has_val * ["val"]
+def test_reid(tmp_path, name, key, has_val, caplog):
+    splits = 40 * ["train"] + 3 * ["test"]
+    if has_val:
+        splits += 4 * ["val"]
     records = [{"split": split, "id": n, "captions": ["a", "b"], key: "test/p.jpg"} for n, split in enumerate(splits)]
     tree(tmp_path, {name: json.dumps(records), "imgs/test/p.jpg": picture()})
 
     def people(samples):
         return [sample.identity for sample in samples]
 
-    trained = people(groupvit.read_training_set(run_on(tmp_path), None)[0].samples)
+    trained = people(groupvit.read_training_set(run_on(tmp_path), None).samples)
+    assert ("2 people are held out" in caplog.text) != has_val
     picked_on = people(only_test_set(tmp_path).samples)
     assert picked_on == ([43, 44, 45, 46] if has_val else [0, 20])
     assert trained == [n for n in range(40) if n not in picked_on for _ in "ab"]
@@ -296,8 +323,12 @@ def mask(*values, mode="L"):
     return image
 
 
+def threshold(test):
+    return groupvit.background_threshold(test.classes, config(), test.dataset)
+
+
 def named(test):
-    return [test.classes[label] if label != groupvit.IGNORED else None for label in test[0][1][0]]
+    return [test.classes[label] if label != IGNORED else None for label in test[0][1][0]]
 
 
 @pytest.mark.parametrize("given", ["", "VOCdevkit", "VOCdevkit/VOC2012"])
@@ -305,7 +336,7 @@ def test_voc(tmp_path, given):
     files = {"JPEGImages/a.jpg": picture(size=(4, 1)), "SegmentationClass/a.png": mask(0, 11, 20, 255, mode="P")}
     tree(tmp_path / "VOCdevkit/VOC2012", files | {"ImageSets/Segmentation/val.txt": "\ufeffa\r\n\r\n"})
     test = only_test_set(tmp_path / given)
-    assert (named(test), len(test.classes), test.threshold) == (["background", "table", "monitor", None], 21, 0.95)
+    assert (named(test), len(test.classes), threshold(test)) == (["background", "table", "monitor", None], 21, 0.95)
 
 
 def test_context_as_downloaded_and_as_converted(tmp_path):
@@ -328,7 +359,7 @@ def test_context_as_downloaded_and_as_converted(tmp_path):
         only_test_set(root)
     tree(root, {"trainval_merged.json": json.dumps({"images": images, "annos_segmentation": segments})})
     test = only_test_set(tmp_path)
-    assert (named(test), len(test), len(test.classes), test.threshold) == (expected, 1, 60, 0.35)
+    assert (named(test), len(test), len(test.classes), threshold(test)) == (expected, 1, 60, 0.35)
     (root / "trainval_merged.json").unlink()
     tree(root, {"SegmentationClassContext/1.png": mask(0, 59, 1, 0), "ImageSets/SegmentationContext/val.txt": "1"})
     assert named(only_test_set(root)) == expected
@@ -386,8 +417,10 @@ def test_the_crop_is_pillows(size, monkeypatch):
 
 def test_the_augmentations_draws(monkeypatch):
     strengths = collections.defaultdict(list)
-    recorders = {name: lambda image, m, name=name: strengths[name].append(m) or image for name in groupvit.OPERATIONS}
-    monkeypatch.setattr(groupvit, "OPERATIONS", recorders)
+    recorders = {
+        name: lambda image, m, name=name: strengths[name].append(m) or image for name in rand_augment.OPERATIONS
+    }
+    monkeypatch.setattr(rand_augment, "OPERATIONS", recorders)
     common.seed_host(0)
     cfg, image = config("image_size=[64,64]"), Image.linear_gradient("L").rotate(90).convert("RGB")
     pixels, boxes = map(np.array, zip(*(groupvit.augment(image, cfg) for _ in range(3000)), strict=True))
@@ -420,14 +453,14 @@ def test_nothing_is_erased_where_no_box_fits():
     ],
 )
 def test_operations(name, m, expected):
-    image = groupvit.OPERATIONS[name](mask(10, 27, 150, 250).convert("RGB"), m)
+    image = rand_augment.OPERATIONS[name](mask(10, 27, 150, 250).convert("RGB"), m)
     assert np.asarray(image)[0, :, 0].tolist() == expected
 
 
 def test_resizing_gives_opencvs_grey_levels():
     pixels = torch.tensor([[0, 255], [77, 13]], dtype=torch.uint8)[None, ..., None].expand(-1, -1, -1, 3)
     from_opencv = [[0, 25, 127, 229, 255], [39, 48, 86, 124, 134], [77, 71, 45, 19, 13]]
-    assert groupvit.resize_like_opencv(pixels, 3, 5)[0, ..., 0].tolist() == from_opencv
+    assert resize_like_opencv(pixels, 3, 5)[0, ..., 0].tolist() == from_opencv
 
 
 def test_erasing():
@@ -441,12 +474,11 @@ def test_erasing():
 
 def test_the_training_set_reaches_a_spawned_worker(scenes):
     tokenizer = ClipTokenizer((scenes / "tokenizer.json").read_text(), "demo")
-    dataset, stretch = groupvit.read_training_set(run_on(scenes, "train_data=*.tar"), tokenizer)
+    dataset = groupvit.read_training_set(run_on(scenes, "train_data=*.tar"), tokenizer)
     batches = [
         next(common.load_batches(d, [(0, [3, 20])], 0, 0, CPU)) for d in (dataset, pickle.loads(pickle.dumps(dataset)))
     ]
     torch.testing.assert_close(*batches, rtol=0, atol=0)
-    assert stretch == 3
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the real samples")

@@ -1,4 +1,4 @@
-"""GroupViT's code for GPUs. The meta device stands in for one where that is enough."""
+"""GroupViT's code for GPUs. Where that is enough, it runs on the meta device."""
 
 import pytest
 import torch
@@ -13,16 +13,16 @@ from tests.support import HostWaits, gpu_waits_forbidden, log, metrics, needs_gp
 
 def prepared_step(device, dtype):
     model, cfg = tiny_model("image_size=[48,16]", device=device)
-    updater = common.Updater(model.encoders, groupvit.build_optimizer(model, cfg), dtype, 5, head=model.head)
+    updater = common.Updater(model, groupvit.build_optimizer(model, cfg), dtype, 5, forward=model.encoders)
     batch = [common.MicroBatch(collate(random_pairs(size, cfg)), size, size / 7) for size in (4, 3)]
     if device == "cuda":
         batch = [micro._replace(tensors=pin_memory(micro.tensors)) for micro in batch]
-    return lambda: groupvit.train_step(updater, batch, 1e-3, cfg, common.MetricLogger(), [7])
+    return lambda: groupvit.train_step(model, updater, batch, cfg, common.MetricLogger(), [7])
 
 
 def test_a_step_never_waits_for_the_device():
     take_step = prepared_step("cpu", torch.bfloat16)
-    take_step()  # makes the constants
+    take_step()  # makes the optimizer's state
     with HostWaits() as waits:
         take_step()
     assert waits.found == []
@@ -30,9 +30,10 @@ def test_a_step_never_waits_for_the_device():
 
 def test_no_tensor_is_left_on_the_host():
     model, cfg = tiny_model("image_size=[48,16]", device="meta")
-    pixels, erased, texts = common.to_device(collate(random_pairs(4, cfg)), torch.device("meta"))
+    batch = collate(random_pairs(2, cfg))
+    pixels, erased, texts = common.to_device(batch, torch.device("meta"))
     outputs = model.head(model.encoders(groupvit.normalise(pixels, erased), texts))
-    groupvit.compute_losses(outputs, slice(1, 3), cfg)["loss"].backward()
+    groupvit.compute_losses(outputs, [batch], model, cfg)["loss"].backward()
     assert all(parameter.grad.is_meta for parameter in model.parameters())
 
 
@@ -54,8 +55,9 @@ def test_micro_batches_on_a_gpu_give_the_gradient_of_one_pass(bits):
 
 @needs_gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_a_replay_on_a_gpu_has_the_noise_of_the_first_pass(dtype):
-    (model, cfg), seen = tiny_model("micro_batch_size=3", "drop_path=0.5", "erase=1", device="cuda"), []
+def test_a_rerun_on_a_gpu_has_the_noise_of_the_first_pass(dtype):
+    model, cfg = tiny_model("micro_batch_size=3", "drop_path=0.5", "erase=1", device="cuda")
+    seen = []
     model.encoders.register_forward_hook(lambda module, inputs, output: seen.append(output.detach()))
     step(model, cfg, random_pairs(11, cfg), dtype)
     torch.testing.assert_close(seen[:3], seen[4:], rtol=0, atol=0)

@@ -52,12 +52,11 @@ def one_pass(*opts):
     pixels, erased, packed = collate(random_pairs(11, cfg))
     images = F.normalize(model.embed_images(groupvit.normalise(pixels, erased)))
     texts = F.normalize(model.embed_texts(packed)).view(11, 4, -1)
-    logits, labels = model.head.logit_scale.exp() * images @ texts[:, 0].T, torch.arange(11)
+    labels = torch.arange(11)
+    logits = model.head.logit_scale.exp() * images @ texts[:, 0].T
     loss = F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)
-    logits, labels = (
-        model.head.multi_label_logit_scale.exp() * images @ texts[:, 1:].flatten(0, 1).T,
-        labels.repeat_interleave(3),
-    )
+    labels = labels.repeat_interleave(3)
+    logits = model.head.multi_label_logit_scale.exp() * images @ texts[:, 1:].flatten(0, 1).T
     loss += F.cross_entropy(logits, F.one_hot(labels).T / 3) + F.cross_entropy(logits.T, labels)
     (loss / 2).backward()
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}, model
@@ -78,7 +77,7 @@ def test_micro_batches_give_the_gradient_of_one_pass(micro, freeze, bits):
 def test_processes_give_the_gradient_of_one_pass(tmp_path):
     """2 x 1, 2 x 2, and 2 x 6, where one rank has a filler; then with either part of the model frozen."""
     cases = ["micro_batch_size=6", "micro_batch_size=3", "micro_batch_size=1", "freeze=[encoders.*]", "freeze=[head.*]"]
-    launch(*TORCHRUN, "--nproc-per-node=2", ROOT / "tests/groupvit_ranks.py", tmp_path, *cases)
+    launch(*TORCHRUN, "--nproc-per-node=2", "-m", "tests.groupvit.ranks", tmp_path, *cases, cwd=ROOT)
     for (number, case), bits, rank in itertools.product(enumerate(cases), (32, 64), range(2)):
         with floats_of(bits):
             assert_same_gradients(torch.load(tmp_path / f"{number}_{bits}_{rank}.pt"), one_pass(case)[0])
@@ -86,14 +85,14 @@ def test_processes_give_the_gradient_of_one_pass(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("opts", "passes"), [([], 7), (["micro_batch_size=11"], 1), (["freeze=[encoders.*]"], 4)])
-def test_a_replay_has_the_noise_of_the_first_pass(dtype, opts, passes):
+def test_a_rerun_has_the_noise_of_the_first_pass(dtype, opts, passes):
     model, cfg = tiny_model("micro_batch_size=3", "drop_path=0.5", "erase=1", *opts)
     seen = []
     model.encoders.register_forward_hook(lambda module, inputs, output: seen.append(output.detach()))
     for _ in range(2):
         step(model, cfg, random_pairs(11, cfg), dtype, rate=0, seed=len(seen))
     assert len(seen) == 2 * passes
-    assert all(torch.equal(first, replay) for first, replay in zip(seen, seen[4:passes], strict=False))
+    assert all(torch.equal(first, rerun) for first, rerun in zip(seen, seen[4:passes], strict=False))
     assert not torch.allclose(seen[0], seen[passes], atol=1e-3)  # the next step has other noise
 
 
@@ -113,6 +112,16 @@ def test_saved_activations_follow_the_micro_batch():
         return max(held)
 
     assert peak(64, 8) < 1.25 * peak(8, 8) < peak(64, 64) / 4
+
+
+def test_the_loss_sees_the_micro_batches_of_its_rows(monkeypatch):
+    seen = []
+    compute_losses = groupvit.compute_losses
+    monkeypatch.setattr(groupvit, "compute_losses", lambda *given: seen.append(given[1]) or compute_losses(*given))
+    model, cfg = tiny_model("micro_batch_size=3")
+    pairs = random_pairs(5, cfg)
+    step(model, cfg, pairs)
+    assert torch.equal(torch.cat([batch.pixels for batch in seen[0]]), collate(pairs).pixels)
 
 
 def test_the_loss_in_pieces():
@@ -143,9 +152,14 @@ def test_stochastic_depth():
         blocks = [block for stage in groupvit.ImageEncoder(config()).stages for block in stage.blocks]
     np.testing.assert_allclose([block.drop_path for block in blocks], np.arange(12) / 110)
     torch.manual_seed(0)
-    added = blocks[-1].add(torch.zeros(5000, 2, 2), torch.ones(5000, 2, 2))
-    assert (added == added[:, :1, :1]).all() and added.max() == pytest.approx(1 / 0.9)
-    assert (added == 0).float().mean() == pytest.approx(0.1, abs=0.015)
+    block = groupvit.Block(2, 1, F.gelu, drop_path=0.1).requires_grad_(False)
+    for layer, bias in ((block.out, [1.0, 0.0]), (block.mlp.down, [0.0, 1.0])):  # each branch adds to one channel
+        layer.weight.zero_()
+        layer.bias.copy_(torch.tensor(bias))
+    added = block(torch.zeros(5000, 3, 2))
+    assert (added == added[:, :1]).all() and added.max() == pytest.approx(1 / 0.9)
+    assert (added == 0).float().mean((0, 1)).tolist() == pytest.approx([0.1, 0.1], abs=0.015)
+    assert (block.eval()(torch.zeros(100, 3, 2)) == 1).all()
 
 
 def test_initial_weights():

@@ -15,10 +15,13 @@ from PIL import Image
 
 import common
 import train_groupvit as groupvit
+from formats.caption_texts import CLASS_TEMPLATES
 from formats.checkpoints import rename
 from formats.errors import UserError
+from formats.groupvit_weights import RENAMES
 from formats.hub import read_pretrained
 from formats.images import read_image
+from formats.masks import IGNORED
 from formats.text import read_labels
 from formats.tokenizer import ClipTokenizer
 from tests.groupvit.support import QUIET, REFERENCE, ROOT, call, config, made_up
@@ -62,7 +65,8 @@ def whole_texts():
 
 @pytest.fixture(scope="module")
 def zero_shot(model, tokenizer):
-    model.tokenizer, model.templates = tokenizer, groupvit.read_templates(config(), {})
+    model.tokenizer = tokenizer
+    model.templates = {"class_templates": CLASS_TEMPLATES, "mask_templates": [model.cfg.mask_templates]}
     return model
 
 
@@ -90,12 +94,12 @@ def test_texts(model):
 
 def test_losses_and_gradients(state):
     model = groupvit.load_model(config(*QUIET), {"model": state}, "made up").train()
-    losses = groupvit.compute_losses(model.head(model.encoders(IMAGES, PACKED)), slice(None), model.cfg)
+    losses = groupvit.compute_losses(model.head(model.encoders(IMAGES, PACKED)), [], model, model.cfg)
     losses["loss"].backward()
     check("loss", losses["caption_loss"], 1e-3)
     check("multi_label_loss", losses["multi_label_loss"], 1e-3)
     check("text_bn_running_mean", model.head.text.norm.running_mean[:64], 1e-5)
-    names = [rename(name, groupvit.RENAMES) for name in EXPECTED["grad_names"]]
+    names = [rename(name, RENAMES) for name in EXPECTED["grad_names"]]
     norms = [model.get_parameter(name).grad.norm() for name in names]
     np.testing.assert_allclose(norms, EXPECTED["grad_norms"], rtol=1e-3)
     total = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
@@ -110,8 +114,9 @@ def test_weight_decay():
         for group in groupvit.build_optimizer(model, config()).param_groups
         for p in group["params"]
     }
-    decayed = {rename(name, groupvit.RENAMES) for name in EXPECTED["decayed_names"]}
-    assert all(decays[parameter] == 0.05 * (name in decayed) for name, parameter in model.named_parameters())
+    decayed = {rename(name, RENAMES) for name in EXPECTED["decayed_names"]}
+    for name, parameter in model.named_parameters():
+        assert decays[parameter] == (0.05 if name in decayed else 0), name
     assert sum(map(bool, decays.values())) == len(EXPECTED["decayed_names"])
 
 
@@ -149,7 +154,7 @@ def test_person_search():
 
 
 def test_miou():
-    truth = INPUTS["miou_label"].where(INPUTS["miou_label"] != 255, groupvit.IGNORED)
+    truth = INPUTS["miou_label"].where(INPUTS["miou_label"] != 255, IGNORED)
     intersection, union = sum(map(groupvit.count_overlap, INPUTS["miou_prediction"], truth, [7] * 3))
     check("miou_per_class", intersection / union, 1e-6)
     check("miou", (intersection / union).nanmean(), 1e-6)
@@ -164,7 +169,7 @@ def test_pixels():
 
 
 def test_classes(zero_shot):
-    assert TEXTS["e2e_templates"] == groupvit.CLASS_TEMPLATES
+    assert TEXTS["e2e_templates"] == CLASS_TEMPLATES
     classes = zero_shot.embed_classes(TEXTS["e2e_classes"], "class_templates")
     check("e2e_class_embedding", classes, 1e-4)
     crops = [groupvit.centre_crop(read_image(REFERENCE / name), [224, 224]) for name in TEXTS["e2e_images"]]

@@ -1,0 +1,145 @@
+"""Test sets for segmentation: Pascal VOC, Pascal Context, COCO-Object, and a folder of images/ and masks/."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from formats.dataset_paths import look_in
+from formats.errors import as_user_error, import_optional, require
+from formats.files import CONFIGS, in_either_case, list_files
+from formats.images import list_images, open_image, read_image
+from formats.text import read_json, read_labels, read_lines
+
+# Labels of pixels that have no class.
+IGNORED = -1
+UNKNOWN = -2
+
+Segments = list[tuple[int, Any]]  # of an image in Context's JSON: (category, run-length code)
+
+
+def has_background(classes: Sequence[str]) -> bool:
+    return classes[0].strip("_").lower() == "background"
+
+
+def without_background(classes: Sequence[str]) -> Sequence[str]:
+    return classes[1:] if has_background(classes) else classes
+
+
+@dataclass
+class MaskSet:
+    dataset: str  # voc, context, coco, or empty for a user's
+    images: list[Path]
+    masks: Sequence[Path | Segments]
+    classes: list[str]
+    labels: np.ndarray  # by the value in a mask
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Pixels (H, W, 3) and labels (H, W)."""
+        image = self.images[index]
+        mask = self.masks[index]
+        pixels = np.array(read_image(image))
+        if isinstance(mask, Path):
+            values = _read_values(mask)
+            require(values.shape == pixels.shape[:2], f"{mask}: its size is not that of {image}")
+        else:
+            values = _paint_segments(mask, pixels.shape[:2], image)
+        labels = self.labels[values]
+        require(labels.min() > UNKNOWN, f"{mask}: the value {values.flat[labels.argmin()]} has no name in mask_names")
+        return pixels, labels
+
+    def distinct_names(self) -> list[str]:
+        """Classes that share a name get their label after it."""
+        return [f"{name}_{n}" if self.classes.count(name) > 1 else name for n, name in enumerate(self.classes)]
+
+
+def _read_values(path: Path) -> np.ndarray:
+    with open_image(path) as stored:
+        require(len(stored.getbands()) == 1, f"{path}: expected a palette or grey image, not {stored.mode}")
+        return np.asarray(stored).astype(np.uint16)
+
+
+def _paint_segments(segments: Segments, shape: tuple[int, ...], image: Path) -> np.ndarray:
+    codes = import_optional("pycocotools.mask", "Context")
+    values = np.zeros(shape, np.uint16)
+    with as_user_error(f"the mask of {image}", IndexError, ValueError, TypeError, KeyError):
+        for category, code in segments:
+            values[codes.decode(code) > 0] = category
+    return values
+
+
+def _read_context_json(path: Path) -> tuple[list[Path], list[Segments]]:
+    loaded = read_json(path)
+    with as_user_error(f"{path}: not Pascal Context's trainval_merged.json", KeyError, TypeError):
+        segments = defaultdict(list)
+        for segment in loaded["annos_segmentation"]:
+            segments[segment["image_id"]].append((segment["category_id"], segment["segmentation"]))
+        chosen = [image for image in loaded["images"] if image["phase"] == "val"]
+        images = [path.parent / "JPEGImages" / image["file_name"] for image in chosen]
+        return images, [segments[image["image_id"]] for image in chosen]
+
+
+def _find_images(masks: Path, dataset: str) -> list[Path]:
+    """The test images that go with a folder of masks."""
+    root = masks.parent
+    if dataset in ("voc", "context"):
+        require(dataset != "voc" or root.name != "VOC2010", f"{root} lacks Context's trainval_merged.json")
+        listing = in_either_case(root / "ImageSets" / masks.name.replace("Class", "") / "val.txt")
+        return [in_either_case(root / "JPEGImages" / f"{name}.jpg") for _, name in read_lines(listing)]
+    folders = look_in(root.parent, ["images/val2017", "val2017"]) if dataset == "coco" else look_in(root, ["images"])
+    require(folders, f"segmentation: found {masks}, but no folder of its images")
+    return list_images(folders[0])
+
+
+def _find_masks(folder: Path, images: Sequence[Path]) -> list[Path]:
+    by_stem = {path.stem: path for path in list_files(folder) if path.suffix.lower() == ".png"}
+    return [by_stem.get(image.stem, folder / f"{image.stem}.png") for image in images]
+
+
+def _label_table(ids: Sequence[int], dataset: str, is_json: bool) -> np.ndarray:
+    """The label of each value that a mask can hold, given the ids of the classes."""
+    if is_json or dataset == "coco":  # these have more categories than are scored, and the others are background
+        labels = np.zeros(2**16, np.int16)
+    else:
+        labels = np.full(2**16, UNKNOWN, np.int16)
+        labels[255] = IGNORED
+    if is_json or not dataset:
+        values = np.array(ids)
+    elif dataset == "coco":  # COCO-Stuff stores a category's id less 1, and 255 where there is none
+        values = (np.array(ids) - 1) % 256
+    else:
+        values = np.arange(len(ids))
+    labels[values] = np.arange(len(ids))
+    return labels
+
+
+def read_mask_set(found: Path, mask_names: str = "") -> MaskSet:
+    """`found` is the folder of masks, or Context's JSON; its name tells the dataset. `mask_names` is a file."""
+    kind = found.name.lower()
+    require(found.is_dir() or kind.endswith(".json"), f"segmentation: {found} is a file; expected a dataset's folder")
+    dataset = {"segmentationclass": "voc", "val2017": "coco", "masks": ""}.get(kind, "context")
+    root = found.parent
+
+    file = Path(mask_names).expanduser() if mask_names else in_either_case(root / "classes.txt")
+    names = read_labels(CONFIGS / f"classes/{dataset}.txt" if dataset else file)
+    classes = list(read_labels(file).values() if mask_names else names.values())
+    require(len(classes) == len(names), f"mask_names: expected {len(names)} names, as in configs/classes/{dataset}.txt")
+    require(without_background(classes) and max(names) < 2**16, f"{file}: expected ids from 0 to 65535")
+
+    masks: Sequence[Path | Segments]
+    if found.is_file():
+        images, masks = _read_context_json(found)
+    else:
+        images = _find_images(found, dataset)
+        masks = _find_masks(found, images)
+    for path in [*images, *masks]:
+        if isinstance(path, Path):
+            require(path.is_file(), f"{path}: no such file")
+    require(images and len({image.stem for image in images}) == len(images), f"{root}: no images, or two of one name")
+    return MaskSet(dataset, images, masks, classes, _label_table(list(names), dataset, found.is_file()))

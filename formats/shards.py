@@ -1,0 +1,145 @@
+"""WebDataset's tar files, read in any order through an index."""
+
+import functools
+import hashlib
+import os
+import re
+import tarfile
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
+
+import numpy as np
+
+from formats.dataset_paths import is_shard
+from formats.errors import as_user_error, notes, require
+from formats.files import atomic_write
+from formats.images import IMAGE_SUFFIXES
+from formats.samples import Sample, read_photo
+from formats.text import MAX_TEXT_LENGTH, require_short
+
+CAPTION_SUFFIXES = (".txt", ".text")
+CLASS_SUFFIXES = (".cls",)
+INDEX_ROW = np.dtype([("image_at", "<u8"), ("image_size", "<u4"), ("text_at", "<u8"), ("text_size", "<u4")])
+
+
+@dataclass(slots=True)
+class _Entry:
+    """The offset and size of a sample's two members. No member lies at offset 0."""
+
+    image: tuple[int, int] = (0, 0)
+    text: tuple[int, int] = (0, 0)
+
+    @property
+    def is_complete(self) -> bool:
+        return self.image[0] > 0 and self.text[0] > 0
+
+
+def _list_entries(archive: tarfile.TarFile, text_suffixes: Sequence[str]) -> list[_Entry]:
+    entries: list[_Entry] = []
+    latest: dict[str, _Entry] = {}  # by the name up to its first dot
+    for member in archive:
+        match = re.fullmatch(r"((?:.*/)?[^./]+)(\.[^/]+)", member.name)
+        if not match or not member.isfile():
+            continue
+        key = match[1]
+        suffix = match[2].lower()
+        if suffix not in IMAGE_SUFFIXES and suffix not in text_suffixes:
+            continue
+        is_reused = key in latest and latest[key].is_complete and latest[key] is not entries[-1]
+        if key not in latest or is_reused:
+            latest[key] = _Entry()
+            entries.append(latest[key])
+        if suffix in text_suffixes:
+            latest[key].text = (member.offset_data, member.size)
+        else:
+            latest[key].image = (member.offset_data, member.size)
+    return entries
+
+
+@functools.lru_cache(maxsize=2)
+def _open(path: Path, index: Path) -> tuple[FileIO, FileIO]:
+    """Kept open, so that a network disk goes on reading ahead."""
+    return path.open("rb", buffering=0), index.open("rb", buffering=0)
+
+
+class Shard:
+    """The samples of one tar file. `write_index` stores an INDEX_ROW for each, and they are read a row at a time."""
+
+    def __init__(self, path: Path, text_suffixes: tuple[str, ...], index_folder: Path) -> None:
+        self.path = path
+        self.text_suffixes = text_suffixes
+        status = path.stat()
+        version = repr([str(path.resolve()), status.st_size, status.st_mtime_ns, text_suffixes, INDEX_ROW.descr])
+        self.index = index_folder / f"{hashlib.sha256(version.encode()).hexdigest()[:32]}.index"
+
+    def write_index(self) -> None:
+        with (
+            as_user_error(f"{self.path}: not a whole, uncompressed tar file", OSError, tarfile.TarError),
+            self.path.open("rb") as file,
+            tarfile.open(fileobj=file, mode="r:") as archive,
+        ):
+            entries = _list_entries(archive, self.text_suffixes)
+            file.seek(archive.offset)  # tarfile takes a torn header for the end
+            require(file.read(512) == bytes(512), f"{self.path}: truncated or damaged after {len(entries)} samples")
+        has_pairs = not entries or any(entry.is_complete for entry in entries)
+        require(has_pairs, f"{self.path}: holds no image with a {' or '.join(self.text_suffixes)} of the same name")
+        rows = np.array([(*entry.image, *entry.text) for entry in entries], INDEX_ROW)
+        with as_user_error(f"index_folder: {self.index.parent}", OSError):
+            self.index.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(self.index, shared=True) as partial:
+                partial.write(rows.tobytes())
+
+    def __len__(self) -> int:
+        return self.index.stat().st_size // INDEX_ROW.itemsize
+
+    def __getitem__(self, number: int) -> Sample:
+        source = f"{self.path}: sample {number}"
+        with as_user_error(source, OSError, UnicodeError):
+            archive, index = _open(self.path, self.index)
+            row = os.pread(index.fileno(), INDEX_ROW.itemsize, number * INDEX_ROW.itemsize)
+            image_at, image_size, text_at, text_size = np.frombuffer(row, INDEX_ROW)[0]
+            require(image_at, f"{source}: has no image")
+            require(text_at, f"{source}: has no text")
+            may_be_short = text_size <= 4 * MAX_TEXT_LENGTH  # UTF-8 takes up to 4 bytes a character
+            require(may_be_short, f"{source}: its text is past the limit of {MAX_TEXT_LENGTH:,} characters")
+            image = read_photo(source, os.pread(archive.fileno(), image_size, image_at))
+            text = os.pread(archive.fileno(), text_size, text_at).decode("utf-8-sig")
+        require_short(text, source)
+        return Sample(image, [text])
+
+
+@dataclass
+class Indexing:
+    """A dataset whose loading writes the shards' indexes, so that a loader's workers can share the job."""
+
+    shards: list[Shard]
+
+    def __len__(self) -> int:
+        return len(self.shards)
+
+    def __getitem__(self, number: int) -> int:
+        self.shards[number].write_index()
+        return number
+
+
+def _report_gaps(paths: Sequence[Path]) -> None:
+    """A folder or a * takes the shards that are there, so only their numbers can show that a download has failed."""
+    series = defaultdict(set)
+    for path in paths:
+        if match := re.fullmatch(r"(.*\D)(\d+)\.tar", str(path), re.IGNORECASE):
+            series[match[1]].add(int(match[2]))
+    for prefix, numbers in series.items():
+        absent = max(numbers) - min(numbers) + 1 - len(numbers)
+        if absent:
+            first = min(number + 1 for number in numbers if number + 1 not in numbers)
+            notes.warning(f"{prefix}*.tar: {absent} shards are absent from the series, from number {first} on")
+
+
+def find_shards(paths: Sequence[Path], text_suffixes: tuple[str, ...], index_folder: str | Path) -> list[Shard]:
+    """The tar files among `paths`. Those whose `index` does not exist need `write_index` before they are read."""
+    tars = [path for path in paths if is_shard(path)]
+    _report_gaps(tars)
+    return [Shard(path, text_suffixes, Path(index_folder).expanduser()) for path in tars]
