@@ -9,6 +9,7 @@ import torch
 
 import common
 import train_visdial as visdial
+from formats import words
 from formats.config import load_config
 from tests.reference.fill import fill
 from tests.support import ROOT
@@ -20,11 +21,14 @@ QUIET = ["dropout=0", "dropout_fc=0"]
 MODELS = {
     "lf": ["encoder=lf"],
     "lf_gen": ["encoder=lf", "decoder=gen"],
-    **{
-        name + "_p1" * p1: [f"encoder={name.removesuffix('_qi')}", f"p1={p1}"]
-        for name in ("lf_enhanced", "hciae", "coatt", "rva_qi")
-        for p1 in (False, True)
-    },
+    "lf_enhanced": ["encoder=lf_enhanced", "p1=false"],
+    "lf_enhanced_p1": ["encoder=lf_enhanced", "p1=true"],
+    "hciae": ["encoder=hciae", "p1=false"],
+    "hciae_p1": ["encoder=hciae", "p1=true"],
+    "coatt": ["encoder=coatt", "p1=false"],
+    "coatt_p1": ["encoder=coatt", "p1=true"],
+    "rva_qi": ["encoder=rva", "p1=false"],
+    "rva_qi_p1": ["encoder=rva", "p1=true"],
 }
 
 
@@ -53,7 +57,8 @@ def made_up(name):
 
 def write_features(path, ids, features, column="image_id"):
     with h5py.File(path, "w") as file:
-        file[column], file["features"] = np.asarray(ids), np.asarray(features)
+        file[column] = np.asarray(ids)
+        file["features"] = np.asarray(features)
 
 
 def write_reference_data(folder):
@@ -74,9 +79,9 @@ def edit_json(path, change):
 def dataset(cfg, training=True, name="train"):
     """With the counts of its words."""
     split = visdial.read_split(cfg, name, cfg.dense)
-    counts = cfg.data_path / visdial.WORD_COUNTS
-    counts = visdial.read_word_counts(counts) if counts.exists() else split.word_counts()
-    return visdial.Dialogs([split], visdial.make_vocabulary(counts, cfg.min_count), cfg, training), counts
+    counts = cfg.data_path / words.WORD_COUNTS
+    counts = words.read_word_counts(counts) if counts.exists() else split.word_counts()
+    return visdial.Dialogs([split], words.make_vocabulary(counts, cfg.min_count), cfg, training), counts
 
 
 def tiny_model(data, *opts, device="cpu"):
@@ -84,24 +89,30 @@ def tiny_model(data, *opts, device="cpu"):
     cfg = config(data, *SIZES, *opts)
     dialogs, counts = dataset(cfg)
     torch.manual_seed(0)
-    return visdial.VisDial(cfg, visdial.make_vocabulary(counts, cfg.min_count)).to(device).train(), dialogs
+    return visdial.VisDial(cfg, words.make_vocabulary(counts, cfg.min_count)).to(device).train(), dialogs
 
 
 def collate(dialogs, indices=None):
     return dialogs.collate([dialogs[index] for index in (range(len(dialogs)) if indices is None else indices)])
 
 
+def micro_batch(dialogs, turn=0, indices=None):
+    regions, turns = collate(dialogs, indices)
+    return common.MicroBatch(visdial.Batch(regions, turns[turn]), len(regions), len(regions) / len(dialogs))
+
+
 def gradients(data, *opts, device="cpu", dtype=torch.float32):
     """Of the last step on a batch of all dialogs, without dropout, divided as a run would divide them."""
-    (model, dialogs), found = tiny_model(data, *QUIET, *opts, device=device), {}
+    model, dialogs = tiny_model(data, *QUIET, *opts, device=device)
+    found = {}
     optimizer = visdial.build_optimizer(model, dialogs.cfg)
     optimizer.register_step_pre_hook(
         lambda *_: found.update({name: p.grad.cpu().clone() for name, p in model.named_parameters()})
     )
-    order = common.Order(len(dialogs), dialogs.cfg)
-    batch = [common.MicroBatch(collate(dialogs, part), len(part), 0) for part in order.positions]
-    updater, number = common.Updater(model, optimizer, dtype), dialogs.steps_per_batch - 1
-    visdial.train_step(updater, batch, 1e-3, dialogs.cfg, common.MetricLogger(), number)
+    parts = common.Order(len(dialogs), dialogs.cfg).parts
+    micro_batches = [micro_batch(dialogs, -1, range(len(dialogs))[part]) for part in parts]
+    updater = common.Updater(model, optimizer, dtype)
+    visdial.train_step(model, updater, micro_batches, dialogs.cfg, common.MetricLogger())
     return found
 
 

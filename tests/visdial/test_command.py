@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import train_visdial as visdial
+from formats import words
 from formats.errors import UserError
 from tests.jobs import Job
 from tests.support import ROOT, SHARED, assert_same_run, checkpoint, launch, log, metrics
@@ -42,7 +43,8 @@ def losses(folder):
 
 
 def assert_valid_submission(path, dialogs_path, rounds_of):
-    dialogs, entries = json.loads(dialogs_path.read_text())["data"]["dialogs"], json.loads(path.read_text())
+    dialogs = json.loads(dialogs_path.read_text())["data"]["dialogs"]
+    entries = json.loads(path.read_text())
     expected = [(dialog["image_id"], number) for dialog in dialogs for number in rounds_of(dialog["dialog"])]
     assert [(entry["image_id"], entry["round_id"]) for entry in entries] == expected
     assert all(len(entry) == 3 and sorted(entry["ranks"]) == list(range(1, 101)) for entry in entries)
@@ -53,7 +55,7 @@ def test_a_run_takes_a_step_per_round_keeps_the_last_batch_and_follows_its_sched
     rates = [row["lr"] for row in log(trained) if "loss" in row]
     assert rates == pytest.approx(np.repeat([8e-4, 8e-4, 2.4e-3, 4e-3], 10))
     assert metrics(trained).keys() >= NAMES and "human:" in (trained / "evaluation.txt").read_text()
-    assert checkpoint(trained)["vocabulary"][:5] == [*visdial.SPECIAL_WORDS, "?"]
+    assert checkpoint(trained)["vocabulary"][:5] == [*words.SPECIAL_WORDS, "?"]
     assert checkpoint(trained, "best_ndcg.pt")["config"]["p1"] is True
 
 
@@ -117,7 +119,7 @@ def test_predict_needs_only_the_dialogs_and_their_features(dialogs, trained, tmp
     entries = assert_valid_submission(ROOT / results[0]["submission"], val, lambda rounds: range(1, 11))
     content = json.loads(val.read_text())["data"]
     rounds = [entry for dialog in content["dialogs"] for entry in dialog["dialog"]]
-    true = [entry["ranks"][own["gt_index"]] for entry, own in zip(entries, rounds, strict=True)]
+    true = [entry["ranks"][asked["gt_index"]] for entry, asked in zip(entries, rounds, strict=True)]
     assert np.mean(true) == pytest.approx(metrics(trained)["mean_rank"])
     best = content["answers"][rounds[0]["answer_options"][entries[0]["ranks"].index(1)]]
     assert (ROOT / results[0]["sample"]).read_text().splitlines()[3].startswith(f"      model: {best} | ")
@@ -125,7 +127,9 @@ def test_predict_needs_only_the_dialogs_and_their_features(dialogs, trained, tmp
 
 @pytest.mark.parametrize("name", ["lf_gen", "lf_enhanced", "coatt", "rva_qi"])
 def test_a_dialog_that_breaks_off_gets_the_scores_of_its_round_in_the_whole_one(tmp_path, monkeypatch, name):
-    data, seen, score_options = write_reference_data(tmp_path / "data"), [], visdial.score_options
+    data = write_reference_data(tmp_path / "data")
+    seen = []
+    score_options = visdial.score_options
     monkeypatch.setattr(visdial, "score_options", lambda *given: seen.append(score_options(*given)) or seen[-1])
     call(*tiny_arguments(data, tmp_path, *MODELS[name], "feature_size=2048", "max_steps=0"))
     call("--predict", data / "visdial_1.0_test.json", "--output", tmp_path)
@@ -133,7 +137,7 @@ def test_a_dialog_that_breaks_off_gets_the_scores_of_its_round_in_the_whole_one(
     torch.testing.assert_close(seen[1][:, 0], seen[0][range(4), rounds])
 
 
-def test_broken_features_are_replaced_in_training_and_never_hidden_in_a_score(dialogs, tmp_path, capsys):
+def test_broken_features_are_resampled_in_training_and_never_hidden_in_a_score(dialogs, tmp_path, capsys):
     data = shutil.copytree(dialogs, tmp_path / "data")
     for split in ("train", "val"):
         with h5py.File(data / f"features_faster_rcnn_x101_{split}.h5", "r+") as file:
@@ -172,7 +176,8 @@ def test_weights_that_do_not_fit_are_refused(trained, tmp_path):
         with pytest.raises(UserError, match=message):
             call("--eval", "--weights", tmp_path / "W.pth", *arguments(data, tmp_path, *opts))
 
-    state, rva = made_up("lf"), made_up("rva_qi")
+    state = made_up("lf")
+    rva = made_up("rva_qi")
     refused(checkpoint(trained), "p1: .* was trained with True", "p1=false")
     refused(torch.load(REFERENCE.parent / "format_1.pt"), "another script's")
     refused({"model": state}, "as encoder=hciae p1=True decoder=disc: its tensors do not fit", "encoder=hciae")
@@ -181,8 +186,17 @@ def test_weights_that_do_not_fit_are_refused(trained, tmp_path):
     refused(
         {"model": rva | {"encoder.Wii.2.num_batches_tracked": torch.tensor(9)}}, "trained with False", "encoder=rva"
     )
-    (data / visdial.WORD_COUNTS).unlink()
-    refused({"model": state}, f"needs the {visdial.WORD_COUNTS}", "encoder=lf")
+    (data / words.WORD_COUNTS).unlink()
+    refused({"model": state}, f"needs the {words.WORD_COUNTS}", "encoder=lf")
+
+
+def test_a_fresh_decoder_joins_a_trained_encoder(dialogs, trained, tmp_path):
+    opts = "decoder=gen", "fresh=[decoder.*]", "lr=0", "max_steps=1"
+    call("--weights", trained / "last.pt", *tiny_arguments(dialogs, tmp_path, *opts))
+    before = checkpoint(trained)["model"]
+    after = checkpoint(tmp_path)["model"]
+    kept = {name for name in before if torch.equal(before[name], after[name])}
+    assert kept == {name for name in after if not name.startswith("decoder.")}
 
 
 def test_val_without_dense_annotations_has_no_ndcg(dialogs, trained, tmp_path, capsys):
@@ -216,10 +230,12 @@ def test_a_checkpoint_of_format_1_scores_and_resumes(dialogs, tmp_path):
     assert [row["step"] for row in log(tmp_path / "run") if "loss" in row] == list(range(24, 41))
 
 
+@pytest.mark.thorough
 def test_the_demo_learns_from_images_and_history_and_stage_2_raises_its_ndcg(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "evaluation.txt" in launch(sys.executable, ROOT / "demo.py", "visdial").stdout
-    run, val = tmp_path / "runs/visdial_demo", tmp_path / "data/visdial_demo/visdial_1.0_val.json"
+    run = tmp_path / "runs/visdial_demo"
+    val = tmp_path / "data/visdial_demo/visdial_1.0_val.json"
     first = metrics(run)
     assert first["r1"] > 55  # without the image or without the history, about 40 is the most
     dense = "--opts", "loss=r1", "epochs=3", "warmup_epochs=0", "lr=5e-3"
@@ -236,7 +252,8 @@ def test_real_dialogs_with_made_up_features(tmp_path):
     data.chmod(0o755)
     for split in ("val", "test"):
         ids = [
-            own["image_id"] for own in json.loads((data / f"visdial_1.0_{split}.json").read_text())["data"]["dialogs"]
+            entry["image_id"]
+            for entry in json.loads((data / f"visdial_1.0_{split}.json").read_text())["data"]["dialogs"]
         ]
         features = np.random.default_rng(0).random((len(ids), 36, 24))
         write_features(data / f"features_faster_rcnn_x101_{split}.h5", ids, features)

@@ -1,4 +1,4 @@
-"""Visual Dialog's code for GPUs. The meta device stands in for one where that is enough."""
+"""Visual Dialog's code for GPUs. Where that is enough, they run on the CPU or the meta device."""
 
 import pytest
 import torch
@@ -6,7 +6,15 @@ import torch
 import common
 import train_visdial as visdial
 from tests.support import HostWaits, gpu_waits_forbidden, log, metrics, needs_gpu
-from tests.visdial.support import MODELS, assert_same_gradients, call, collate, gradients, tiny_arguments, tiny_model
+from tests.visdial.support import (
+    MODELS,
+    assert_same_gradients,
+    call,
+    gradients,
+    micro_batch,
+    tiny_arguments,
+    tiny_model,
+)
 
 RECIPES = [*MODELS.values(), ["loss=r3"], ["loss=r4", "encoder=rva"]]
 
@@ -15,8 +23,8 @@ def prepared_step(data, opts, device, dtype):
     """With a fused optimizer: Adamax has none, so the host waits to see whether its step is to be skipped."""
     model, dialogs = tiny_model(data, *opts, device=device)
     updater = common.Updater(model, torch.optim.Adam(model.parameters(), fused=True), dtype)
-    batch = [common.MicroBatch(common.to_device(collate(dialogs), updater.device), len(dialogs), 1)]
-    return lambda: visdial.train_step(updater, batch, 1e-3, dialogs.cfg, common.MetricLogger(), 0)
+    micro_batches = [common.to_device(micro_batch(dialogs, -1), updater.device)]
+    return lambda: visdial.train_step(model, updater, micro_batches, dialogs.cfg, common.MetricLogger())
 
 
 @pytest.mark.parametrize("opts", RECIPES, ids=" ".join)
@@ -30,23 +38,26 @@ def test_the_model_and_the_loss_never_wait_for_the_device(dialogs, opts):
 @pytest.mark.parametrize("opts", RECIPES, ids=" ".join)
 def test_no_tensor_is_left_on_the_host(dialogs, opts):
     model, dataset = tiny_model(dialogs, *opts, "layers=1", device="meta")
-    regions, turn, *_ = common.to_device(collate(dataset), torch.device("meta"))
-    visdial.compute_losses(model(regions, turn), turn, dataset.cfg)["loss"].backward()
+    batch = common.to_device(micro_batch(dataset).tensors, torch.device("meta"))
+    visdial.compute_losses(model(*batch), batch, model, dataset.cfg)["loss"].backward()
     assert all(parameter.grad.is_meta for parameter in model.parameters())
 
 
 @needs_gpu
+@pytest.mark.filterwarnings("error:RNN module weights")  # cuDNN would copy them at each call
 @pytest.mark.parametrize("opts", RECIPES, ids=" ".join)
 def test_a_step_on_a_gpu_never_synchronises(dialogs, opts):
     take_step = prepared_step(dialogs, opts, "cuda", torch.bfloat16)
     take_step()
+    torch.cuda.manual_seed(1)  # as before every step of a run
     with gpu_waits_forbidden():
         take_step()
 
 
 @needs_gpu
 @pytest.mark.parametrize("name", ["lf", "lf_gen", "lf_enhanced_p1", "hciae", "coatt"])
-def test_a_gpu_gives_the_gradient_of_the_cpu(dialogs, name):
+def test_a_gpu_gives_the_gradient_of_the_cpu(dialogs, name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     assert_same_gradients(*(gradients(dialogs, *MODELS[name], device=device) for device in ("cpu", "cuda")))
 
 

@@ -1,4 +1,4 @@
-"""The prefix tree, its LSTM, the encoders' promises, the losses and the metrics."""
+"""The buckets of texts, their LSTM, the encoders' promises, the losses and the metrics."""
 
 import math
 
@@ -12,7 +12,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import common
 import train_visdial as visdial
-from tests.visdial.support import MODELS, QUIET, assert_same_gradients, collate, gradients, tiny_model
+from formats import buckets
+from tests.visdial.support import MODELS, QUIET, assert_same_gradients, gradients, micro_batch, tiny_model
 
 TEXTS = st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=6), min_size=1, max_size=60)
 
@@ -21,59 +22,94 @@ def padded(texts, length=7):
     return np.array([text + [0] * (length - len(text)) for text in texts])
 
 
-@given(TEXTS)
-def test_a_tree_has_each_prefix_once(texts):
-    tree = visdial.build_tree(padded(texts))
-    prefixes = [()]
-    for parent, word in zip(tree.parents.tolist(), tree.words[tree.node_words].tolist(), strict=True):
-        prefixes.append((*prefixes[parent], word))
-    real = [prefix for prefix in prefixes[1:] if prefix != (visdial.PAD,)]
-    assert sorted(real) == sorted({tuple(text[:end]) for text in texts for end in range(1, len(text) + 1)})
-    assert [list(prefixes[end]) for end in tree.ends] == texts
-    assert len(real) <= sum(tree.levels) == len(tree.parents) < len(real) + 8 * len(tree.levels)
+def bucket_finely(tokens, groups=0):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(buckets, "MIN_TEXTS", 2)
+        return buckets.bucket_texts(tokens, groups)
 
 
-@given(TEXTS, st.sampled_from(["shared", "both ways", "from a state"]), st.integers(1, 3))
-def test_the_tree_lstm_is_pytorchs_in_outputs_and_gradients(texts, kind, layers):
+@given(TEXTS, st.integers(1, 3))
+def test_buckets_hold_each_text_of_a_group_once(texts, group_count):
+    texts = [*texts, []]
+    groups = np.arange(len(texts)) % group_count
+    found = bucket_finely(padded(texts), groups)
+    tokens = [tuple(row[row != 0].tolist()) for bucket in found.buckets for row in bucket]
+    held = list(zip(torch.cat(found.groups).tolist(), tokens, strict=True))
+    wanted = list(zip(groups, map(tuple, texts), strict=True))
+    assert [held[row] for row in found.rows] == wanted
+    assert len(held) == len(set(wanted))
+
+
+def test_a_few_long_texts_do_not_pad_the_others():
+    random = np.random.default_rng(0)
+    lengths = random.gamma(3, 2, (7000, 1)).clip(1, 19).astype(int)
+    found = buckets.bucket_texts(np.where(np.arange(20) < lengths, random.integers(1, 9999, (7000, 20)), 0))
+    assert len(found.buckets) <= 5
+    assert sum(bucket.numel() for bucket in found.buckets) < 1.4 * lengths.sum()
+
+
+@given(TEXTS, st.sampled_from(["forwards", "bidirectional", "from a state"]), st.integers(1, 3))
+def test_padded_texts_give_the_outputs_and_gradients_of_packed_ones(texts, kind, layers):
     torch.manual_seed(0)
-    both_ways, tokens = kind == "both ways", padded(texts)
-    ours = visdial.TreeLSTM(visdial.Config(embedding_size=4, hidden_size=5, layers=layers, dropout=0), both_ways)
-    theirs, embed = nn.LSTM(4, 5, layers, bidirectional=both_ways), nn.Embedding(4, 4, padding_idx=0)
-    theirs.load_state_dict(ours.state_dict())
-    start, roots = torch.randn(2, 5, requires_grad=True), np.arange(len(texts)) % 2 * (kind == "from a state")
-    tree = visdial.build_tree(tokens, roots, both_ways)
-    states = ours(embed, tree, start[: tree.roots] if kind == "from a state" else None)
-    found = visdial.take(states, tree.paths) * (tree.tokens > 0)[..., None], ours.last(states, tree)
-
-    packed = pack_padded_sequence(embed(torch.tensor(tokens)), list(map(len, texts)), True, enforce_sorted=False)
-    first = (start[roots].repeat(layers, 1, 1), torch.zeros(layers, len(texts), 5)) if kind == "from a state" else None
-    outputs, (last, _) = theirs(packed, first)
-    outputs = pad_packed_sequence(outputs, True, total_length=tree.paths.shape[1])[0]
-    expected = outputs, torch.cat(list(last[-1 - both_ways :]), dim=1)
+    tokens = torch.tensor(padded(texts))
+    cfg = visdial.Config(embedding_size=4, hidden_size=5, layers=layers, dropout=0)
+    rnn = visdial.TextLSTM(cfg, bidirectional=kind == "bidirectional")
+    embed = nn.Embedding(4, 4, padding_idx=0)
+    start = torch.randn(len(texts), 5, requires_grad=True)
+    first = (start.repeat(layers, 1, 1), torch.zeros(layers, len(texts), 5)) if kind == "from a state" else None
+    packed = pack_padded_sequence(embed(tokens), list(map(len, texts)), True, enforce_sorted=False)
+    outputs, (last, _) = rnn(packed, first)
+    outputs, _ = pad_packed_sequence(outputs, True, total_length=tokens.shape[1])
+    if kind == "from a state":
+        found = [torch.where(tokens[..., None] > 0, rnn.outputs(embed(tokens), tokens > 0, start), 0)]
+        expected = [outputs]
+    else:
+        text = rnn.read(embed, tokens[None])
+        state = torch.cat([last[-2], last[-1]], dim=1) if rnn.bidirectional else last[-1]
+        found = [text.outputs[0], text.state[0], rnn.summarise(embed, bucket_finely(tokens.numpy()))]
+        expected = [outputs, state, state]
     torch.testing.assert_close(found, expected)
     slopes = [torch.randn_like(part) for part in expected]
-    ours_gradients, their_gradients = (
-        torch.autograd.grad(results, [embed.weight, start, *rnn.parameters()], slopes, materialize_grads=True)
-        for results, rnn in ((found, ours), (expected, theirs))
-    )
-    torch.testing.assert_close(ours_gradients, their_gradients, rtol=1e-4, atol=1e-4)
+    inputs = [embed.weight, start, *rnn.parameters()]
+    both = [torch.autograd.grad(results, inputs, slopes, materialize_grads=True) for results in (found, expected)]
+    torch.testing.assert_close(*both, rtol=1e-4, atol=1e-4)
 
 
-def test_a_prefix_of_many_texts_gets_all_of_their_gradients_in_bf16():
+def test_an_empty_text_has_a_state_of_zeros():
+    rnn = visdial.TextLSTM(visdial.Config(embedding_size=4, hidden_size=5), bidirectional=True)
+    empty, other = rnn.summarise(nn.Embedding(3, 4), buckets.bucket_texts(padded([[], [1, 2]])))
+    assert not empty.any() and other.all()
+
+
+def test_the_lstm_drops_between_its_layers_and_only_in_training():
+    tokens = torch.ones(1, 2, 3, dtype=torch.int64)
+    for layers, training, differ in ((2, True, True), (2, False, False), (1, True, False)):
+        torch.manual_seed(0)
+        rnn = visdial.TextLSTM(visdial.Config(embedding_size=16, hidden_size=16, layers=layers)).train(training)
+        first, second = rnn.read(nn.Embedding(2, 16), tokens).state[0]
+        assert torch.allclose(first, second, atol=1e-6) != differ
+
+
+def test_a_word_of_many_texts_gets_all_of_their_gradients_in_bf16():
     torch.manual_seed(0)
-    rnn, embed = visdial.TreeLSTM(visdial.Config(embedding_size=8, hidden_size=8, dropout=0)), nn.Embedding(3000, 8)
-    tree, found = visdial.build_tree(np.array([[1, word, 2] for word in range(3, 3000)])), []
+    rnn = visdial.TextLSTM(visdial.Config(embedding_size=8, hidden_size=8, dropout=0))
+    embed = nn.Embedding(3000, 8)
+    texts = buckets.bucket_texts(np.array([[1, word, 2] for word in range(3, 3000)]))
+    found = []
     for dtype in (torch.float32, torch.bfloat16):
         with common.autocast(torch.device("cpu"), dtype):
-            found.append(torch.autograd.grad(rnn.summarise(embed, tree).sum(), embed.weight)[0][1:3])
-    assert ((found[1] - found[0]).norm(dim=1) < 0.03 * found[0].norm(dim=1)).all()
+            total = rnn.summarise(embed, texts).sum()
+        embedding, *weights = torch.autograd.grad(total, [embed.weight, *rnn.parameters()])
+        found.append([embedding[1], embedding[2], *weights])
+    for exact, rounded in zip(*found, strict=True):
+        assert (rounded - exact).norm() < 0.03 * exact.norm()
 
 
-def scores_of(model, dialogs, change=None):
+def scores_of(model, dialogs, change=lambda texts: None):
     samples = [dialogs[index] for index in range(3)]
-    for _, texts in samples if change else ():
+    for _, texts in samples:
         change(texts)
-    regions, *turns = dialogs.collate(samples)
+    regions, turns = dialogs.collate(samples)
     with torch.no_grad():
         return torch.cat([model.eval()(regions, turn) for turn in turns], dim=1)
 
@@ -81,10 +117,12 @@ def scores_of(model, dialogs, change=None):
 @pytest.mark.parametrize("name", MODELS)
 def test_no_round_sees_its_answer_or_the_future(dialogs, name):
     def rewrite(texts):
-        texts["answers"][4:, :3], texts["questions"][5:, :3] = 5, 6
+        texts["answers"][4:, :3] = 5
+        texts["questions"][5:, :3] = 6
 
     model, dataset = tiny_model(dialogs, *MODELS[name])
-    before, after = scores_of(model, dataset), scores_of(model, dataset, rewrite)
+    before = scores_of(model, dataset)
+    after = scores_of(model, dataset, rewrite)
     torch.testing.assert_close(before[:, :5], after[:, :5])
     assert (before[:, 5:] != after[:, 5:]).any()
 
@@ -100,10 +138,10 @@ def test_round_by_round_gives_the_scores_of_the_whole_dialog(dialogs, name):
 def test_every_parameter_gets_a_gradient_even_from_one_dialog_without_a_caption(dialogs, name, dtype):
     model, dataset = tiny_model(dialogs, *MODELS[name], "step_per=round")
     regions, texts = dataset[0]
-    regions, turn, *_ = dataset.collate([(regions, texts | {"caption": 0 * texts["caption"]})])
+    regions, (turn, *_) = dataset.collate([(regions, texts | {"caption": 0 * texts["caption"]})])
     with common.autocast(regions.device, dtype):
         scores = model(regions.to(dtype), turn)
-    visdial.compute_losses(scores, turn, dataset.cfg)["loss"].backward()
+    visdial.compute_losses(scores, visdial.Batch(regions, turn), model, dataset.cfg)["loss"].backward()
     assert scores.dtype == torch.float32
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
@@ -116,16 +154,17 @@ def test_micro_batches_give_the_gradient_of_one_pass(dialogs, opts):
 def test_stage_2_sums_over_the_batch(dialogs):
     model, dataset = tiny_model(dialogs, *QUIET, "loss=r1")
     for index in range(len(dataset)):
-        regions, turn = collate(dataset, [index])
+        regions, turn = micro_batch(dataset, indices=[index]).tensors
         visdial.dense_loss(model(regions, turn)[:, 0], turn.truth[:, 0], turn.relevance, dataset.cfg).backward()
     assert_same_gradients({name: p.grad for name, p in model.named_parameters()}, gradients(dialogs, "loss=r1"))
 
 
-def test_generative_scores_do_not_depend_on_the_chunks(dialogs, monkeypatch):
+def test_generative_scores_do_not_depend_on_the_chunks_or_buckets(dialogs, monkeypatch):
     model, dataset = tiny_model(dialogs, *MODELS["lf_gen"])
     dataset = visdial.Dialogs(dataset.splits, model.vocabulary, dataset.cfg, training=False)
     whole = scores_of(model, dataset)
     monkeypatch.setattr(visdial.Generative, "CHUNK", 100)
+    monkeypatch.setattr(buckets, "MIN_TEXTS", 2)
     torch.testing.assert_close(scores_of(model, dataset), whole)
 
 
@@ -141,7 +180,8 @@ def test_dense_losses_stay_finite_at_extreme_scores(loss, relevance):
 
 
 def test_r3_by_hand_without_the_cross_entropy():
-    relevance, cfg = torch.tensor([[1, 0.8, 0.6, 0.4, 0.2, 0]]), visdial.Config(loss="r3", ce_weight=0)
+    relevance = torch.tensor([[1, 0.8, 0.6, 0.4, 0.2, 0]])
+    cfg = visdial.Config(loss="r3", ce_weight=0)
     loss = visdial.dense_loss(torch.zeros(1, 6), torch.tensor([0]), relevance, cfg)
     assert loss.item() == pytest.approx((math.log(6) + math.log(3)) / 3)
 
@@ -157,21 +197,12 @@ def test_ndcg_by_hand_on_one_round():
 
 
 def test_the_schedule_at_the_papers_size():
-    order = common.Order(123287, cfg := visdial.Config(), repeats=10)
+    cfg = visdial.Config()
+    order = common.Order(123287, cfg)
+    order.steps_per_epoch = 9640
     rates = [visdial.learning_rate(10 * batch + 9, order, cfg) for batch in (0, 1, 483, 965, 4820, 4821, 14459)]
     assert rates == pytest.approx([8e-4, 8e-4, 2.4e-3, 4e-3, 4e-3, 1.6e-3, 4e-3 * 0.4**3])
     assert visdial.learning_rate(0, order, visdial.Config(warmup_epochs=0)) == 4e-3
-
-
-@pytest.mark.parametrize("rate", [0.1, 0.25, 0.5])
-def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate):
-    torch.manual_seed(0)
-    ones = torch.ones(99999, 5, requires_grad=True)
-    dropped = visdial.Dropout(rate)(ones)
-    dropped.sum().backward()
-    assert dropped.unique().tolist() == pytest.approx([0, 1 / (1 - rate)]) and torch.allclose(ones.grad, dropped)
-    assert (dropped == 0).float().mean(0).tolist() == pytest.approx(5 * [rate], abs=0.006)
-    assert (dropped.T.corrcoef() - torch.eye(5)).abs().max() < 0.015
 
 
 def test_initial_weights(dialogs):

@@ -8,6 +8,7 @@ import torch
 
 import common
 import train_visdial as visdial
+from formats import words
 from tests.support import metrics
 from tests.visdial.support import (
     MODELS,
@@ -19,6 +20,7 @@ from tests.visdial.support import (
     config,
     dataset,
     made_up,
+    micro_batch,
     write_reference_data,
 )
 
@@ -48,41 +50,47 @@ def expected_metrics(name):
     return dict(zip(NAMES, values.tolist(), strict=True))
 
 
-def assert_same_tokens(tree, name):
-    expected, width = EXPECTED[f"data/{name}"], tree.tokens.shape[-1]
-    np.testing.assert_array_equal(tree.tokens, expected[..., :width])
+def unbucketed(texts):
+    rows = [row for bucket in texts.buckets for row in bucket]
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)[texts.rows]
+
+
+def assert_same_tokens(tokens, name):
+    expected = EXPECTED[f"data/{name}"]
+    width = tokens.shape[-1]
+    np.testing.assert_array_equal(tokens, expected[..., :width])
     assert not expected[..., width:].any()
 
 
 def test_vocabulary_and_awkward_sentences():
-    vocabulary = visdial.make_vocabulary(visdial.read_word_counts(REFERENCE / visdial.WORD_COUNTS), 5)
+    vocabulary = words.make_vocabulary(words.read_word_counts(REFERENCE / words.WORD_COUNTS), 5)
     assert vocabulary == TOKENS["vocabulary"]
-    sentences = list(visdial.tokenise([sentence["text"] for sentence in TOKENS["sentences"]]))
+    sentences = list(words.tokenise([sentence["text"] for sentence in TOKENS["sentences"]]))
     assert sentences == [sentence["tokens"] for sentence in TOKENS["sentences"]]
-    for words, ids in zip(sentences, EXPECTED["tokens/ids"], strict=True):
-        assert [vocabulary.index(word) if word in vocabulary else 3 for word in words] == ids[ids > 0].tolist()
+    for sentence, ids in zip(sentences, EXPECTED["tokens/ids"], strict=True):
+        assert [vocabulary.index(word) if word in vocabulary else 3 for word in sentence] == ids[ids > 0].tolist()
 
 
 def test_tokens_and_regions_of_the_dialogs(data):
     dialogs, _ = dataset(config(data, "step_per=dialog"))
-    regions, turn = collate(dialogs)
-    assert_same_tokens(turn.questions, "ques")
-    assert_same_tokens(turn.history, "hist")
-    options = np.stack([dialogs[index][1]["options"] for index in range(4)])
-    np.testing.assert_array_equal(options, EXPECTED["data/opt"])
-    for name, tokens in (("ques", turn.questions.tokens), ("hist", turn.history.tokens), ("opt", options)):
+    regions, (turn,) = collate(dialogs)
+    texts = {"ques": turn.questions, "hist": unbucketed(turn.history), "opt": unbucketed(turn.answers)}
+    for name, tokens in texts.items():
+        assert_same_tokens(tokens, name)
         np.testing.assert_array_equal(np.count_nonzero(tokens, axis=-1), EXPECTED[f"data/{name}_len"])
     np.testing.assert_allclose(regions[:, :, :8], EXPECTED["data/img_feat"], atol=1e-6)
 
 
 @pytest.mark.parametrize(("model", "name"), [("lf", "concat_hist"), ("lf_gen", "gen_concat_hist")])
 def test_joined_history(data, model, name):
-    assert_same_tokens(collate(dataset(config(data, *MODELS[model]))[0])[1].history, name)
+    _, (turn,) = collate(dataset(config(data, *MODELS[model]))[0])
+    assert_same_tokens(unbucketed(turn.history), name)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_eval_gives_the_authors_scores_and_metrics(data, tmp_path, monkeypatch, name):
-    seen, score_options = [], visdial.score_options
+    seen = []
+    score_options = visdial.score_options
     monkeypatch.setattr(visdial, "score_options", lambda *given: seen.append(score_options(*given)) or seen[0])
     weights = authors_file(name, tmp_path)
     call("--eval", "--weights", weights, *arguments(data, tmp_path, *MODELS[name]))
@@ -109,24 +117,26 @@ def test_the_submission_for_short_dialogs(data, tmp_path):
 @pytest.mark.parametrize("loss", ["R0", "R1", "R2", "R3", "R4"])
 def test_dense_losses(data, split, loss):
     cfg = config(data, f"loss={loss}")
-    _, turn = collate(dataset(cfg, name=split)[0])
+    _, (turn,) = collate(dataset(cfg, name=split)[0])
     scores = torch.from_numpy(EXPECTED["lf_enhanced_p1/scores"])[torch.arange(4), turn.asked[:, 0]]
     losses = visdial.dense_loss(scores, turn.truth[:, 0], turn.relevance, cfg)
     np.testing.assert_allclose(losses, EXPECTED[f"stage2/{split}/{loss}"], rtol=1e-4)
 
 
 def losses_of_steps(data, name, *opts):
-    cfg = config(data, *MODELS[name], *QUIET, *opts)
-    model, log, dialogs = authors_model(name, cfg).train(), common.MetricLogger(), dataset(cfg)[0]
+    cfg = config(data, *MODELS[name], *QUIET, "lr=8e-4", *opts)
+    model = authors_model(name, cfg).train()
+    log = common.MetricLogger()
+    dialogs, _ = dataset(cfg)
     updater = common.Updater(model, visdial.build_optimizer(model, cfg), torch.float32)
-    batch = [common.MicroBatch(collate(dialogs), 4, 1)]
-    for number in range(dialogs.steps_per_batch):
-        visdial.train_step(updater, batch, 8e-4, cfg, log, number)
+    for turn in range(dialogs.steps_per_batch):
+        visdial.train_step(model, updater, [micro_batch(dialogs, turn)], cfg, log)
     return log.loss.values
 
 
 def test_ten_steps_of_stage_1(data):
-    losses, expected = losses_of_steps(data, "lf_enhanced_p1"), EXPECTED["stage1/losses"]
+    losses = losses_of_steps(data, "lf_enhanced_p1")
+    expected = EXPECTED["stage1/losses"]
     # In step 7 a LeakyReLU's input is within rounding of zero, and its sign moves the tenth loss. The authors' code
     # takes the other branch in float64, or now and then if the features change by 1e-6, and then ends at this value.
     branches = expected, [*expected[:9], 7.20677]
