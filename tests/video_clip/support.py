@@ -9,6 +9,7 @@ import torch
 import common
 import demo
 import train_video_clip as video
+from formats import clip_weights
 from formats.config import load_config
 from tests.reference.fill import fill
 from tests.support import ROOT
@@ -37,7 +38,8 @@ def tiny_model(method, *opts, device="cpu"):
     """An untrained model, texts for five classes, and their config."""
     torch.manual_seed(0)
     cfg = config(f"method={method}", "frames=2", *PROMPTS, *opts)
-    model = video.load_model(cfg, video.our_state(demo.untrained_clip(10), "tiny"), "tiny", prompt=[1, 2, 3])
+    state = clip_weights.our_state(demo.untrained_clip(10), "tiny")
+    model = video.load_model(cfg, state, "tiny", prompt=[1, 2, 3])
     ids = [(8, 1, 2, 3, *[number] * 20 * (1 + number % 3), 9) for number in range(5)]  # two rows
     return model.to(device), video.pack_texts(ids, 5, torch.device(device)), cfg
 
@@ -45,8 +47,20 @@ def tiny_model(method, *opts, device="cpu"):
 def random_batch(size, cfg):
     common.seed_host(size)
     clips = torch.randint(256, (size, cfg.frames, 3, 32, 32), dtype=torch.uint8)
-    samples = [(clip, n % 5, *video.draw_colours(cfg), video.draw_mix(cfg, 32)) for n, clip in enumerate(clips)]
+    samples = [
+        video.Batch(clip, number % 5, *video.draw_colours(cfg), video.draw_mix(cfg, 32))
+        for number, clip in enumerate(clips)
+    ]
     return torch.utils.data.default_collate(samples)
+
+
+def scheduled_rates(optimizer, cfg, steps_per_epoch):
+    """Each group's rate at each step of a whole run."""
+    scheduler = video.build_scheduler(optimizer, common.Order(steps_per_epoch * cfg.batch_size, cfg), cfg)
+    for _ in range(cfg.epochs * steps_per_epoch):
+        yield [group["lr"] for group in optimizer.param_groups]
+        optimizer.step()
+        scheduler.step()
 
 
 def made_up(name):

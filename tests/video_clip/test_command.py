@@ -38,6 +38,7 @@ def predictions(folder):
     return json.loads((folder / "predictions.json").read_text())
 
 
+@pytest.mark.thorough
 def test_the_demo_learns(tmp_path):
     printed = launch(sys.executable, ROOT / "demo.py", "video_clip", cwd=tmp_path).stdout
     run = tmp_path / "runs/video_clip_demo"
@@ -59,7 +60,8 @@ def test_a_checkpoint_alone_predicts(trained, clips, tmp_path):
     files = sorted(clips.glob("val/b*/0.mp4"))
     given = "--predict", *files, files[0], "--weights", trained / "last.pt", "--output", tmp_path
     call(*given, "--features", "--opts", "precision=fp32")
-    results, features = predictions(tmp_path), np.load(tmp_path / "features.npy")
+    results = predictions(tmp_path)
+    features = np.load(tmp_path / "features.npy")
     assert [result["file"] for result in results] == [str(file) for file in (*files, files[0])]
     assert list(results[0]["probabilities"]) == sorted(demo.ACTIONS)
     assert sum(results[1]["probabilities"].values()) == pytest.approx(1)
@@ -73,7 +75,8 @@ def test_a_checkpoint_alone_predicts(trained, clips, tmp_path):
 
 def test_a_checkpoint_of_format_1_still_predicts_and_resumes(tmp_path):
     """Never write this file again: a new format needs a migration, and a file of its own."""
-    saved, opts = REFERENCE / "format_1.pt", ("--opts", f"data={tmp_path}", "precision=fp32")
+    saved = REFERENCE / "format_1.pt"
+    opts = "--opts", f"data={tmp_path}", "precision=fp32"
     call("--predict", REFERENCE / "wide.mp4", "--weights", saved, "--output", tmp_path, *opts)
     assert predictions(tmp_path)[0]["probabilities"] == pytest.approx({"ball": 0.45834, "rain": 0.54166}, abs=1e-3)
     (tmp_path / "labels.txt").write_text("ball\nrain")
@@ -91,17 +94,22 @@ def test_a_resumed_run_equals_an_unbroken_one(clips, tmp_path, method):
     call(*tiny_arguments(clips, tmp_path / "parts", *opts, "backbone=moved.pt"))
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     row = log(tmp_path / "whole")[1]
-    assert row["lr"] == pytest.approx(row["min_lr"] * (10 if method == "tc_clip" else 1), rel=0.01)
+    if method == "tc_clip":
+        assert row["lr"] == pytest.approx(10 * row["min_lr"], rel=0.01)
+    else:
+        assert "min_lr" not in row
     assert "best_ema_top1" in metrics(tmp_path / "whole")
 
 
-@pytest.mark.parametrize(("method", "processes"), [("vifi", 3), ("vifi_text", 2), ("tc_clip", 2), ("vifi_prompted", 2)])
-def test_several_processes_train_like_one(clips, tmp_path, method, processes):
-    """The texts take several rows, and the micro-batches cut through the groups that are mixed."""
+@pytest.mark.parametrize(
+    ("method", "processes", "micro"), [("vifi", 3, 2), ("vifi_text", 2, 1), ("tc_clip", 2, 2), ("vifi_prompted", 2, 2)]
+)
+def test_several_processes_train_like_one(clips, tmp_path, method, processes, micro):
+    """Texts take several rows, and micro-batches cut through the mixing groups. With one clip each, one is a filler."""
     (tmp_path / "templates.txt").write_text("".join(f"{number} {{}}\n" for number in range(6)))
-    opts = f"method={method}", f"template={tmp_path / 'templates.txt'}", "batch_size=6"
+    opts = f"method={method}", f"template={tmp_path / 'templates.txt'}", "batch_size=7"
     call(*tiny_arguments(clips, tmp_path / "one", *opts))
-    arguments = tiny_arguments(clips, tmp_path / "many", *opts, "micro_batch_size=2")
+    arguments = tiny_arguments(clips, tmp_path / "many", *opts, f"micro_batch_size={micro}")
     Job("train_video_clip", *arguments, ranks=processes).end()
     for one, many in zip(log(tmp_path / "one"), log(tmp_path / "many"), strict=True):
         names = one.keys() - {"samples_per_s", "data_wait_s"}
@@ -113,6 +121,18 @@ def test_prompts_start_from_a_finished_run_and_leave_it_alone(trained, clips, tm
     before, after = checkpoint(trained)["model"], checkpoint(tmp_path)["model"]
     torch.testing.assert_close({name: after[name] for name in before}, before, rtol=0, atol=0)
     assert len(after) == len(before) + 4
+
+
+def test_fresh_tensors_start_anew_from_the_backbone_and_are_kept_on_resuming(clips, tmp_path):
+    opts = "method=vifi_text", "fresh=[image.projection, text.projection]"
+    call(*tiny_arguments(clips, tmp_path / "whole", *opts))
+    backbone = torch.load(clips / "clip.pt")
+    frozen = checkpoint(tmp_path / "whole")["model"]
+    assert torch.equal(frozen["image.class_token"], backbone["visual.class_embedding"])
+    assert not torch.equal(frozen["image.projection"], backbone["visual.proj"])
+    call(*tiny_arguments(clips, tmp_path / "parts", *opts, "max_steps=2"))
+    call(*tiny_arguments(clips, tmp_path / "parts", *opts))
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 
 def test_a_weight_ensemble_of_nothing_tuned_is_the_backbone(trained, clips, tmp_path):
@@ -241,6 +261,7 @@ def test_mistakes_are_named(clips, tmp_path, flags, opts, message):
 def test_a_fork_needs_no_format_library_until_it_reads_that_format(clips, tmp_path):
     for name in ("train_video_clip.py", "common.py"):
         shutil.copy(ROOT / name, tmp_path)
+    shutil.copytree(ROOT / "formats", tmp_path / "formats")
     for package in ("av", "safetensors", "huggingface_hub"):
         (tmp_path / f"{package}.py").write_text("raise ImportError('absent')")
     command = [sys.executable, "train_video_clip.py", "--eval", *tiny_arguments(clips, tmp_path)]
@@ -255,6 +276,7 @@ def real_arguments(name, output, *opts):
     return "--config", ROOT / f"configs/{name}.yml", "--output", output, "--opts", *opts
 
 
+@pytest.mark.thorough
 def test_weights_may_be_a_hub_id(tmp_path):
     hub_file("model.safetensors")
     given = "--config", ROOT / "configs/vifi_small.yml", "--predict", REFERENCE / "wide.mp4", "--classes", "a", "b"
@@ -265,6 +287,7 @@ def test_weights_may_be_a_hub_id(tmp_path):
     )
 
 
+@pytest.mark.thorough
 @needs_real_clips
 def test_real_weights_name_real_clips(tmp_path):
     files = f"val_list={ACTIONS / 'novel_val.txt'}", f"labels={ACTIONS / 'novel_labels.csv'}"

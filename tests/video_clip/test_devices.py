@@ -1,10 +1,11 @@
-"""The GPU path of train_video_clip.py: on stand-in devices everywhere, and on a real GPU where there is one."""
+"""The GPU path of train_video_clip.py: on fake devices everywhere, and on a real GPU where there is one."""
 
 import sys
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.utils.data._utils.pin_memory import pin_memory
 
 import common
 import train_video_clip as video
@@ -14,14 +15,17 @@ from tests.video_clip.support import METHODS, call, random_batch, tiny_arguments
 
 def stepper(method, dtype, device="cpu"):
     model, texts, cfg = tiny_model(method, device=device)
-    updater, logger = common.Updater(model, video.build_optimizer(model, cfg), dtype), common.MetricLogger()
-    tensors = [tensor.pin_memory() if device == "cuda" else tensor for tensor in random_batch(4, cfg)]
-    batch = [common.MicroBatch(tensors, 2, 0.5, slice(first, first + 2)) for first in (0, 2)]
+    updater = common.Updater(model, video.build_optimizer(model, cfg), dtype)
+    logger = common.MetricLogger()
+    group = random_batch(4, cfg)
+    if device == "cuda":
+        group = pin_memory(group)
+    micro_batches = [common.MicroBatch((group, rows), 2, 0.5) for rows in (slice(0, 2), slice(2, 4))]
 
     def step():
         with common.autocast(updater.device, dtype):
             encoded = model.encode_texts(texts, share_work=True)
-        video.train_step(updater, batch, [1e-3], cfg, logger, texts, encoded)
+        video.train_step(model, updater, micro_batches, cfg, logger, texts, encoded)
         return logger
 
     return step

@@ -2,6 +2,7 @@
 
 import random
 import wave
+from unittest import mock
 
 import av
 import numpy as np
@@ -14,7 +15,9 @@ from torchvision.transforms.v2 import functional as tv
 
 import common
 import train_video_clip as video
+from formats.action_lists import VideoSet
 from formats.errors import UserError
+from formats.videos import decode_video, read_frames
 from tests.support import SHARED
 from tests.video_clip.support import config, decode_all, numbered_frames, write_video
 
@@ -23,14 +26,15 @@ REAL = SHARED / "data/actions/videos"
 
 def assert_decodes_like_the_plain_way(path):
     """Returns the number of frames."""
-    everything, counts = decode_all(path), []
+    everything = decode_all(path)
+    counts = []
     for seed, size in enumerate([1, 3, 8, 40]):
 
         def choose(count, seed=seed, size=size):
             counts.append(count)
             return np.random.RandomState(seed).randint(count, size=size)
 
-        frames = video.read_frames(path, choose, min(everything.shape[1:3]))
+        frames = read_frames(path, choose, min(everything.shape[1:3]))
         assert counts[-1] == len(everything)
         np.testing.assert_array_equal(frames.movedim(1, -1), everything[choose(len(everything))])
     return len(everything)
@@ -66,10 +70,10 @@ def test_tags_that_are_not_utf8_as_in_hmdb51(tmp_path):
 
 @pytest.mark.parametrize(("name", "codec"), [("a.mp4", "libx264"), ("a.webm", "libvpx-vp9")])
 def test_timestamps_spare_a_second_pass(tmp_path, monkeypatch, name, codec):
-    path, opened, av_open = write_video(tmp_path / name, numbered_frames(61), codec, {"g": "16"}), [], av.open
-    monkeypatch.setattr(av, "open", lambda *given, **options: opened.append(given) or av_open(*given, **options))
-    assert len(video.decode_video(path, lambda count: video.view_frames(count, 4, 2))[1]) == 8
-    assert len(opened) == 1
+    path = write_video(tmp_path / name, numbered_frames(61), codec, {"g": "16"})
+    monkeypatch.setattr(av, "open", mock.Mock(wraps=av.open))
+    assert len(decode_video(path, lambda count: video.view_frames(count, 4, 2))[1]) == 8
+    assert av.open.call_count == 1
 
 
 def test_variable_rate_trimmed_and_single_frame_videos(tmp_path):
@@ -86,7 +90,8 @@ def test_a_copy_from_avi_whose_timestamps_are_in_decoding_order(tmp_path):
     with av.open(str(source)) as reader, av.open(str(tmp_path / "a.mp4"), "w") as writer:
         stream = writer.add_stream_from_template(reader.streams.video[0])
         for number, packet in enumerate(packet for packet in reader.demux() if packet.size):
-            packet.stream, packet.pts, packet.dts = stream, number, number
+            packet.stream = stream
+            packet.pts = packet.dts = number
             writer.mux(packet)
     assert assert_decodes_like_the_plain_way(tmp_path / "a.mp4") == 40
 
@@ -101,7 +106,7 @@ def test_real_files():
 def test_a_rotated_video_is_upright(tmp_path):
     frames = numbered_frames(3)
     path = write_video(tmp_path / "phone.mp4", np.rot90(frames, -1, (1, 2)).copy(), options={"crf": "0"}, rotation=90)
-    upright = video.read_frames(path, np.arange, 48).movedim(1, -1).numpy()
+    upright = read_frames(path, np.arange, 48).movedim(1, -1).numpy()
     assert np.abs(upright - frames.astype(int)).mean() < 2
 
 
@@ -110,7 +115,7 @@ def test_a_folder_of_frames_is_read_in_numerical_order(tmp_path):
     for number, frame in enumerate(frames):
         Image.fromarray(frame).save(tmp_path / f"frame{number}.PNG")
     (tmp_path / "notes.txt").write_text("no frame")
-    np.testing.assert_array_equal(video.read_frames(tmp_path, np.arange, 48).movedim(1, -1), frames)
+    np.testing.assert_array_equal(read_frames(tmp_path, np.arange, 48).movedim(1, -1), frames)
 
 
 def test_broken_files_are_named(tmp_path):
@@ -125,15 +130,16 @@ def test_broken_files_are_named(tmp_path):
         sound.writeframes(bytes(1600))
     for name in [*contents, "sound", "absent"]:
         with pytest.raises(UserError, match=f"{name}.mp4: "):
-            video.read_frames(tmp_path / f"{name}.mp4", np.arange, 48)
+            read_frames(tmp_path / f"{name}.mp4", np.arange, 48)
     (tmp_path / "nearly.mp4").write_bytes(streamable[:-20])
-    assert len(video.read_frames(tmp_path / "nearly.mp4", np.arange, 48)) == 29
+    assert len(read_frames(tmp_path / "nearly.mp4", np.arange, 48)) == 29
 
 
 @given(st.integers(1, 400), st.integers(1, 32), st.integers(1, 4))
 def test_chosen_frames_exist_and_span_the_video(count, frames, views):
     np.random.seed(count)
-    chosen, drawn = video.view_frames(count, frames, views), video.training_frames(count, frames)
+    chosen = video.view_frames(count, frames, views)
+    drawn = video.training_frames(count, frames)
     assert (chosen.shape, drawn.shape) == ((views, frames), (frames,))
     assert min(chosen.min(), drawn.min()) >= 0
     assert max(chosen.max(), drawn.max()) < count
@@ -160,17 +166,21 @@ def test_colours_are_torchvisions_in_every_order():
     common.seed_host(0)
     blends, hues = video.draw_colours(config("frames=200", "colour_jitter=1", "grey=0"))
     frames = torch.randint(256, (200, 3, 8, 8), dtype=torch.uint8)
-    frames[..., 0, 0], frames[:, 1, 0, 1] = 99, frames[:, 2, 0, 1]  # a grey pixel, and one with equal green and blue
-    changed, orders = video.change_colours(frames.flatten(2), blends, hues).view(frames.shape), set()
+    frames[..., 0, 0] = 99  # a grey pixel
+    frames[:, 1, 0, 1] = frames[:, 2, 0, 1]  # one with equal green and blue
+    changed = video.change_colours(frames.flatten(2), blends, hues).view(frames.shape)
+    orders = set()
     for frame, steps, hue, ours in zip(frames / 255, blends.tolist(), hues.tolist(), changed / 255, strict=True):
         order = []
-        for number, (own, grey, mean) in enumerate(steps):
+        for number, (factor, grey, mean) in enumerate(steps):
             if number == 3:
                 order.append((tv.adjust_hue, hue))
-            if own != 1:
-                order.append(
-                    (tv.adjust_saturation if grey else tv.adjust_contrast if mean else tv.adjust_brightness, own)
-                )
+            if grey:
+                order.append((tv.adjust_saturation, factor))
+            elif mean:
+                order.append((tv.adjust_contrast, factor))
+            elif factor != 1:
+                order.append((tv.adjust_brightness, factor))
         for adjust, amount in order:
             frame = adjust(frame, amount)
         orders.add(tuple(adjust for adjust, _ in order))
@@ -190,7 +200,8 @@ def test_grey_and_untouched_clips():
 @pytest.mark.parametrize("off", ["mixup_alpha=0", "cutmix_alpha=0"])
 def test_a_target_is_each_clips_share_of_the_pixels(off):
     """Clip i is 1 in channel i, so a mixed clip's mean is its target."""
-    clips, mixed_ever = torch.eye(10)[:, None, :, None, None].expand(10, 2, 10, 32, 32), 0
+    clips = torch.eye(10)[:, None, :, None, None].expand(10, 2, 10, 32, 32)
+    times_mixed = 0
     for seed in range(20):
         common.seed_host(seed)
         draws = torch.stack([video.draw_mix(config(off), 32) for _ in clips])
@@ -200,8 +211,9 @@ def test_a_target_is_each_clips_share_of_the_pixels(off):
         assert not targets[~torch.block_diag(*(torch.ones(n, n) for n in (4, 4, 2))).bool()].any()
         assert torch.equal(mixed[:, 0], mixed[:, 1])
         assert (set(mixed.unique().tolist()) <= {0, 1}) == (off == "mixup_alpha=0" or bool(targets.trace() == 10))
-        mixed_ever += targets.trace() < 10
-    assert mixed_ever > 15
+        if targets.trace() < 10:
+            times_mixed += 1
+    assert times_mixed > 15
 
 
 def test_what_is_mirrored(tmp_path):
@@ -211,8 +223,8 @@ def test_what_is_mirrored(tmp_path):
     assert video.may_mirror(["leftovers", "doing it right", "wave"], cfg)
     assert video.may_mirror(["left", "right"], config("mirror=true"))
     ramp = np.broadcast_to(np.arange(0, 256, 4, dtype=np.uint8)[:, None], (3, 48, 64, 3)).copy()
-    videos = video.VideoSet(["a"], [write_video(tmp_path / "ramp.mp4", ramp)], [0], [])
+    videos = VideoSet(["a"], [write_video(tmp_path / "ramp.mp4", ramp)], [0], [])
     for mirror in (False, True):
         common.seed_host(0)
-        clips = [video.TrainingClips(videos, cfg, 32, mirror)[0][0] for _ in range(12)]
+        clips = [video.TrainingClips(videos, cfg, 32, mirror)[0].clips for _ in range(12)]
         assert {bool(clip[0, 0, 0, 0] > clip[0, 0, 0, -1]) for clip in clips} == {False, mirror}

@@ -4,7 +4,16 @@ import json
 
 import pytest
 
-import train_video_clip as video
+from formats.action_lists import (
+    DataFolder,
+    Lists,
+    VideoSet,
+    pick_shots,
+    read_list,
+    read_test_sets,
+    read_training_sets,
+    read_videos,
+)
 from formats.errors import UserError
 from formats.text import read_labels
 from tests.support import SHARED
@@ -27,13 +36,11 @@ def named(videos, root):
 
 
 def read(root, part="val", given_list="", labels="", **options):
-    folder = video.DataFolder(config(f"data={root}"))
-    return named(video.read_videos(folder, part, given_list, labels, **options), root)
+    return named(read_videos(DataFolder(root), part, given_list, labels, **options), root)
 
 
 def read_tests(root, *opts):
-    cfg = config(f"data={root}", *opts)
-    sets = video.read_test_sets(cfg, video.DataFolder(cfg), (), hold_out=False)
+    sets = read_test_sets(DataFolder(root), config(*opts).lists)
     return {prefix: named(videos, root) for prefix, videos in sets.items()}
 
 
@@ -116,7 +123,7 @@ def test_bad_lists_are_refused(tmp_path, text, labels, message):
 
 def test_a_missing_video_is_not_taken_from_another_class(tmp_path):
     tree(tmp_path, {"a/1.mp4": "", "val.txt": "a/1.mp4 0\nb/1.mp4 1\n", "labels.txt": "x\ny"})
-    videos = video.read_videos(video.DataFolder(config(f"data={tmp_path}")), "val", "", "")
+    videos = read_videos(DataFolder(tmp_path), "val", "", "")
     assert named(videos, tmp_path) == {"a/1.mp4": "x"}
     assert videos.missing == [f"{tmp_path / 'val.txt'}:2: b/1.mp4 is not in {tmp_path}"]
 
@@ -178,7 +185,7 @@ def test_ssv2_as_downloaded(tmp_path):
     names = {"Dropping something": "0", "Moving something up": "1"}
     lists = {"labels/something-something-v2-validation.json": [record], "labels/labels.json": names}
     tree(tmp_path, {name: json.dumps(content) for name, content in lists.items()} | {"v2/7.webm": ""})
-    videos = video.read_videos(video.DataFolder(config(f"data={tmp_path}")), "val", "", "")
+    videos = read_videos(DataFolder(tmp_path), "val", "", "")
     assert (videos.classes, videos.labels) == (list(names), [1])
 
 
@@ -193,7 +200,7 @@ def test_class_folders_hold_out_a_fifth(tmp_path):
 def test_train_and_val_folders_and_folders_of_frames(tmp_path):
     tree(tmp_path, ["Train/a/1.mp4", "Train/b/v.2/1.jpg", "Train/b/v.2/2.jpg", "Val/b/3.avi", "test/4.avi"])
     assert read(tmp_path, "train") == {"Train/a/1.mp4": "a", "Train/b/v.2": "b"}
-    test = video.read_videos(video.DataFolder(config(f"data={tmp_path}")), "val", "", "", trained=["a", "b"])
+    test = read_videos(DataFolder(tmp_path), "val", "", "", trained=["a", "b"])
     assert (test.classes, test.labels) == (["a", "b"], [1])
     tree(tmp_path, {"l.txt": "v.2.avi 1\n", "n.txt": "x\ny"})
     assert read(tmp_path, "val", "l.txt", "n.txt") == {"Train/b/v.2": "y"}
@@ -210,13 +217,21 @@ def test_base_and_novel_classes(tmp_path):
         read_tests(tmp_path, "labels=base.txt", "novel_labels=novel.txt", "val_list=ids.txt")
 
 
+def test_training_on_test_videos_must_be_asked_for(tmp_path, caplog):
+    folder = DataFolder(tree(tmp_path, {"a/1.mp4": "", "a/2.mp4": "", "b/3.mp4": "", "all.txt": "a/2.mp4\nb/3.mp4"}))
+    with pytest.raises(UserError, match="1 test videos are training videos too; give both"):
+        read_training_sets(folder, Lists(train_list="all.txt"))
+    read_training_sets(folder, Lists(train_list="all.txt", val_list="all.txt"))
+    assert "2 test videos are training videos too, such as" in caplog.text
+
+
 def test_shots_are_seeded_and_nested():
-    videos = video.VideoSet(["a", "b", "c"], list(range(41)), 20 * [0, 1] + [2], [])
-    two, four = (video.pick_shots(videos, shots, seed=1) for shots in (2, 4))
+    videos = VideoSet(["a", "b", "c"], list(range(41)), 20 * [0, 1] + [2], [])
+    two, four = (pick_shots(videos, shots, seed=1) for shots in (2, 4))
     assert sorted(two.labels) == [0, 0, 1, 1, 2]
     assert [videos.labels[path] for path in four.paths] == four.labels
     assert set(two.paths) < set(four.paths)
-    assert two == video.pick_shots(videos, 2, seed=1) != video.pick_shots(videos, 2, seed=2)
+    assert two == pick_shots(videos, 2, seed=1) != pick_shots(videos, 2, seed=2)
 
 
 @needs_excerpts
@@ -231,7 +246,7 @@ def test_real_labels():
 @needs_excerpts
 def test_real_lists():
     def entries(name, part="val"):
-        return [entry[1:] for entry in video.read_list(EXCERPTS / name, part)]
+        return [entry[1:] for entry in read_list(EXCERPTS / name, part)]
 
     for path in (EXCERPTS / "lists").iterdir():
         assert [f"{name} {label}" for name, label in entries(path)] == path.read_text().splitlines()

@@ -16,10 +16,11 @@ from torch import nn
 import common
 import demo
 import train_video_clip as video
+from formats.clip_weights import read_weights
 from formats.errors import UserError
 from formats.tokenizer import ClipTokenizer
 from tests.support import ROOT
-from tests.video_clip.support import METHODS, config, random_batch, tiny_model
+from tests.video_clip.support import METHODS, config, random_batch, scheduled_rates, tiny_model
 
 CPU = torch.device("cpu")
 
@@ -41,13 +42,13 @@ def hub_clip(tmp_path_factory):
 
 
 def load_backbone(source):
-    cfg = config(f"backbone={source}")
-    return video.load_model(cfg, video.read_state(cfg, {}, source), source)
+    return video.load_model(config(), read_weights({}, source, str(source)), source)
 
 
 @torch.no_grad()
 def test_any_size_and_any_packing_agree_with_transformers(hub_clip):
-    theirs, ours = hub_clip[0], load_backbone(hub_clip[1])
+    theirs, folder = hub_clip
+    ours = load_backbone(folder)
     clips = torch.randn(2, 3, 3, 42, 42)
     frames = theirs.visual_projection(theirs.vision_model(clips.flatten(0, 1)).pooler_output).view(2, 3, -1)
 
@@ -66,7 +67,7 @@ def test_any_size_and_any_packing_agree_with_transformers(hub_clip):
     check()
 
 
-def test_shared_beginnings_are_packed_once():
+def test_shared_prefixes_are_packed_once():
     texts = video.pack_texts([(9, 1, 2, 3, number, 8) for number in range(10, 30)], 20, CPU)
     assert texts.tokens.shape == (1, 4 + 2 * 20)
 
@@ -93,7 +94,8 @@ class Holder(nn.Module):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_openais_torchscript_archive_is_read_without_its_code(tmp_path):
-    state, root = {name: tensor.half() for name, tensor in demo.untrained_clip(10).items()}, Holder()
+    state = {name: tensor.half() for name, tensor in demo.untrained_clip(10).items()}
+    root = Holder()
     for name, tensor in state.items():
         *parents, leaf = name.split(".")
         module = root
@@ -133,18 +135,40 @@ def test_weights_load_whole_or_not_at_all(tmp_path):
     for state, method, message in cases:
         cfg = config(f"backbone={tmp_path / 'clip.pt'}", f"method={method}")
         with pytest.raises(UserError, match=message):
-            video.load_model(cfg, video.read_state(cfg, {"model": state}, "W"), "W")
+            video.load_model(cfg, read_weights({"model": state}, "W", cfg.backbone), "W")
+
+
+@pytest.mark.parametrize("method", ["vifi_prompted", "tc_clip"])
+def test_any_tensor_can_start_fresh(method):
+    trained, texts, cfg = tiny_model(method)
+    model = video.load_model(cfg, trained.state_dict(), "W", fresh=["*"])
+    assert all(0 < tensor.abs().max() < 3 for name, tensor in model.state_dict().items() if "norm" not in name)
+    assert not torch.equal(model.image.patches, trained.image.patches)
+    clips, _ = video.augment(random_batch(2, cfg), 5, cfg)
+    assert model(clips, texts, model.encode_texts(texts))[0].isfinite().all()
+
+
+def test_fresh_prompts_may_differ_in_number_from_the_checkpoints():
+    state = tiny_model("vifi_prompted")[0].state_dict()
+    cfg = config("method=vifi_prompted", "prompt_tokens=5", "prompt_depth=1")
+    model = video.load_model(cfg, state, "W", fresh=["*.prompts.*"])
+    assert [len(prompts) for prompts in model.image.prompts] == [5]
+    assert torch.equal(model.image.patches, state["image.patches"])
 
 
 def test_what_tc_clip_starts_from():
     model, _, cfg = tiny_model("tc_clip", "lr_lag=0")
-    adapter, last = model.text.prompt_adapter.state_dict(), model.text.blocks[-1].state_dict()
+    adapter = model.text.prompt_adapter.state_dict()
+    last = model.text.blocks[-1].state_dict()
     assert all(torch.equal(tensor, last[name.replace("context_norm", "norm1")]) for name, tensor in adapter.items())
     assert torch.equal(model.text.prompts[0], model.text.tokens[[1, 2, 3]])
-    normal, fast = video.build_optimizer(model, cfg).param_groups
+    optimizer = video.build_optimizer(model, cfg)
+    _, fast = optimizer.param_groups
     assert {*fast["params"]} == {*model.text.prompts, *model.text.prompt_adapter.parameters()}
-    assert (fast["peak"], normal["peak"]) == (10 * cfg.lr, cfg.lr)
-    assert video.learning_rate(30, common.Order(1, cfg), cfg, fast["peak"]) == pytest.approx(cfg.lr / 100)
+    rates = list(scheduled_rates(optimizer, cfg, steps_per_epoch=10))
+    share = 1 / (10 * cfg.warmup_epochs)
+    assert rates[1] == pytest.approx([share * cfg.lr, share * 10 * cfg.lr])
+    assert rates[-1] == pytest.approx([cfg.lr / 100, cfg.lr / 100], rel=0.03)  # both end at the same floor
 
 
 @pytest.mark.parametrize(
@@ -158,11 +182,11 @@ def test_what_tc_clip_starts_from():
     ],
 )
 def test_what_each_method_trains(method, moves):
-    model, texts, cfg = tiny_model(method)
-    before, optimizer = copy.deepcopy(model.state_dict()), video.build_optimizer(model, cfg)
-    updater, rates = common.Updater(model, optimizer, torch.float32), [0.01 for _ in optimizer.param_groups]
-    batch = [common.MicroBatch(random_batch(4, cfg), 4, 1)]
-    video.train_step(updater, batch, rates, cfg, common.MetricLogger(), texts, model.encode_texts(texts))
+    model, texts, cfg = tiny_model(method, "lr=0.01")
+    before = copy.deepcopy(model.state_dict())
+    updater = common.Updater(model, video.build_optimizer(model, cfg), torch.float32)
+    micro_batches = [common.MicroBatch((random_batch(4, cfg), slice(None)), 4, 1)]
+    video.train_step(model, updater, micro_batches, cfg, common.MetricLogger(), texts, model.encode_texts(texts))
     moved = [name for name, tensor in model.state_dict().items() if not torch.equal(tensor, before[name])]
     assert moved == [name for name in before if moves(name) and name != "text.tokens"]
 
@@ -170,22 +194,21 @@ def test_what_each_method_trains(method, moves):
 @pytest.mark.parametrize("method", METHODS)
 def test_micro_batches_and_one_text_pass_give_the_whole_batchs_gradient(method, monkeypatch):
     model, texts, cfg = tiny_model(method, "batch_size=10", "micro_batch_size=3")
-    tensors, trained = random_batch(10, cfg), [parameter for parameter in model.parameters() if parameter.requires_grad]
-    clips, targets = video.augment(tensors, 5, cfg)
+    whole = random_batch(10, cfg)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    clips, targets = video.augment(whole, 5, cfg)
     loss = F.cross_entropy(model(clips, texts, model.encode_texts(texts))[0], targets, label_smoothing=0.1)
     expected = torch.autograd.grad(loss, trained)
-    order, log = common.Order(10, cfg, group=4), common.MetricLogger()
-    keys, shuffle = (
-        list(order.micro_batch_indices(0, 1)),
-        np.random.RandomState([cfg.seed, 0]).permutation(10).argsort(),
-    )
-    batch = [
-        common.MicroBatch([tensor[shuffle[indices]] for tensor in tensors], len(own), len(own) / 10, rows)
-        for (_, indices), own, rows in zip(keys, order.positions, order.rows, strict=True)
-    ]
+    micro_batches = []
+    for part in common.Order(10, cfg).parts:
+        loaded, rows = video.whole_groups(part, cfg.mix_group)
+        groups = video.Batch(*(tensor[loaded] for tensor in whole))
+        size = part.stop - part.start
+        micro_batches.append(common.MicroBatch((groups, rows), size, size / 10))
+    log = common.MetricLogger()
     updater = common.Updater(model, video.build_optimizer(model, cfg), torch.float32)
     monkeypatch.setattr(updater, "step", lambda *_: 0)
-    video.train_step(updater, batch, [0], cfg, log, texts, model.encode_texts(texts))
+    video.train_step(model, updater, micro_batches, cfg, log, texts, model.encode_texts(texts))
     torch.testing.assert_close([parameter.grad for parameter in trained], list(expected), rtol=1e-4, atol=1e-5)
     assert log.loss.global_avg == pytest.approx(loss.item(), abs=1e-5)
 
