@@ -90,8 +90,6 @@ class Config(common.RunConfig):
 # ---------------------------------------------------------------------------------------------------------------------
 # Data: dialogs as tokens, in the workers
 
-OVERFIT_DIALOGS = 5
-
 
 def shared_cache(path: Path, cfg: Config) -> Cache:
     """Rank 0 parses the file while the others wait. They do so themselves only if they do not share its folder."""
@@ -105,7 +103,7 @@ def shared_cache(path: Path, cfg: Config) -> Cache:
 def read_split(cfg: Config, name: str, annotated_only: bool = False) -> Split:
     path = find_dialogs(cfg.require_data(), name)
     if cfg.overfit:
-        split = read_labelled(path, name, annotated_only, limit=OVERFIT_DIALOGS)
+        split = read_labelled(path, name, annotated_only, limit=5)
     else:
         split = read_labelled(path, name, annotated_only, cache=shared_cache(path, cfg))
     split.open_features(cfg.features, cfg.data_path, cfg.feature_size, cfg.in_memory)
@@ -248,10 +246,10 @@ class Text(NamedTuple):
 
 
 class TextLSTM(nn.LSTM):
-    """Over texts with their padding at the end, which cannot reach their states and so needs no packing.
+    """For texts that are padded at the end. Padding cannot change the states before it, so nothing is packed.
 
-    It runs nn.LSTM's kernel for one layer and direction at a time. Given all at once, cuDNN would read the padding
-    first when going backwards, and make the host wait for its dropout's new seed in each step.
+    nn.LSTM's kernel runs one layer and direction at a time: its backward direction would start in the padding, and
+    cuDNN's dropout between layers makes the host wait whenever the seed is set, as it is in each step.
     """
 
     def __init__(self, cfg: Config, bidirectional: bool = False) -> None:
@@ -260,7 +258,7 @@ class TextLSTM(nn.LSTM):
 
     def run_layer(self, layer: str, x: Tensor, start: Tensor | None = None) -> Tensor:
         weights = [getattr(self, f"{name}_{layer}") for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
-        # Autocast would give cuDNN fp16 even in a bf16 run, which scales no loss. So we cast, into its one buffer.
+        # Cast here, into one buffer as cuDNN wants: autocast would give it fp16, even in bf16 runs with no loss scale.
         buffer = nn.utils.parameters_to_vector(weights).to(x.dtype)
         parts = buffer.split([weight.numel() for weight in weights])
         weights = [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)]
@@ -733,10 +731,9 @@ def split_scores(ranks: Tensor, split: Split) -> dict[str, float]:
 def encode_answers(model: VisDial, dataset: Dialogs, device: torch.device) -> tuple[Tensor, Tensor]:
     """The state of each distinct option in a split, and each text's row among those. Ranks share the work."""
     (split,) = dataset.splits
-    is_option = np.zeros(len(split.lengths), bool)
-    is_option[split.options] = True
-    rows = np.zeros(len(is_option), np.int64)
-    tokens, rows[is_option] = distinct_rows(dataset.tokens(split, np.flatnonzero(is_option)))
+    options = split.option_texts()
+    rows = np.zeros(len(split.lengths), np.int64)
+    tokens, rows[options] = distinct_rows(dataset.tokens(split, options))
     states = []
     for part in common.rank_batches(tokens, ANSWERS_AT_ONCE):
         states.append(model.decoder.rnn.summarise(model.embed, common.to_device(bucket_texts(part), device)))

@@ -250,6 +250,12 @@ class Split:
         tokens[is_real] = word_ids[self._tokens[positions[is_real]]]
         return tokens
 
+    def option_texts(self) -> np.ndarray:
+        """The texts that are an option in any round."""
+        is_option = np.zeros(len(self.lengths), bool)
+        is_option[self.options] = True
+        return np.flatnonzero(is_option)
+
     def word_counts(self) -> dict[str, int]:
         """A text counts each time that it is said in a dialog, and once if it never is."""
         said = np.concatenate([self.questions[self.questions >= 0], self.answers[self.answers >= 0]])

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from unittest.mock import Mock
 
 import h5py
 import numpy as np
@@ -29,6 +30,11 @@ from tests.visdial.support import (
 )
 
 NAMES = {"r1", "r5", "r10", "mrr", "mean_rank", "ndcg"}
+USUAL = {"lf_gen", "lf_enhanced_p1", "rva_qi_p1"}
+
+
+def thorough(value):
+    return pytest.param(value, marks=pytest.mark.thorough)
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +65,17 @@ def test_a_run_takes_a_step_per_round_keeps_the_last_batch_and_follows_its_sched
     assert checkpoint(trained, "best_ndcg.pt")["config"]["p1"] is True
 
 
+def test_an_epoch_asks_each_dialog_its_rounds_in_order(dialogs, tmp_path, monkeypatch):
+    batches = []
+    monkeypatch.setattr(visdial, "train_step", lambda model, updater, micro, *_: batches.append(micro[0].tensors))
+    monkeypatch.setattr(visdial, "build_scheduler", lambda *_: Mock(state_dict=dict))
+    call(*tiny_arguments(dialogs, tmp_path, "epochs=1"))
+    assert [batch.turn.asked.unique().tolist() for batch in batches] == [[step % 10] for step in range(20)]
+    assert all(torch.equal(batch.regions, batches[step // 10 * 10].regions) for step, batch in enumerate(batches))
+    regions = torch.cat([batches[0].regions, batches[10].regions])
+    assert len(regions) == len(regions.unique(dim=0)) == 11
+
+
 def test_resuming_within_a_batch_with_other_hardware_keys_is_exact(dialogs, trained, tmp_path):
     for opts in (["max_steps=3"], ["max_steps=15", "workers=2"], ["max_steps=20"], ["in_memory=true"]):
         call(*tiny_arguments(dialogs, tmp_path, *opts))
@@ -66,7 +83,7 @@ def test_resuming_within_a_batch_with_other_hardware_keys_is_exact(dialogs, trai
     assert losses(tmp_path) == losses(trained)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name if name in USUAL else thorough(name) for name in MODELS])
 def test_every_model_trains_resumes_and_scores_its_checkpoint_alone(dialogs, tmp_path, name):
     opts = *MODELS[name], "step_per=dialog", "batch_size=5", "epochs=1", "ema=true", "ema_decay=0.5"
     call(*tiny_arguments(dialogs, tmp_path / "whole", *opts))
@@ -78,7 +95,7 @@ def test_every_model_trains_resumes_and_scores_its_checkpoint_alone(dialogs, tmp
         assert metrics(tmp_path / "eval") == {key: metrics(tmp_path / "whole")[prefix + key] for key in NAMES}
 
 
-@pytest.mark.parametrize("opts", [["batch_size=10"], ["encoder=lf", "decoder=gen", "batch_size=5"]])
+@pytest.mark.parametrize("opts", [thorough(["batch_size=10"]), ["encoder=lf", "decoder=gen", "batch_size=5"]])
 def test_three_processes_give_the_losses_and_scores_of_one(dialogs, tmp_path, opts):
     """The last batch is one dialog, so two ranks have none of it."""
     opts = *opts, *QUIET, "epochs=1", f"cache_folder={tmp_path / 'cache'}"
@@ -246,6 +263,7 @@ def test_the_demo_learns_from_images_and_history_and_stage_2_raises_its_ndcg(tmp
     assert metrics(tmp_path / "no_caption")["r1"] < first["r1"] - 10
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the real samples")
 def test_real_dialogs_with_made_up_features(tmp_path):
     data = shutil.copytree(SHARED / "data/visdial", tmp_path / "data", copy_function=shutil.copyfile)
