@@ -284,6 +284,10 @@ def init_distributed(device_type: str = "auto", peers: Peers | None = None) -> t
     return device
 
 
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
+
+
 def tune_process(device: torch.device, precision: str) -> int:
     """Set the process-wide speed switches. Returns the number of CPUs that this process has to itself."""
     cpus = os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
@@ -1182,14 +1186,13 @@ class Run(typing.Generic[ConfigT]):
         if not is_main_process() or (not self.spec.training and (self.folder.path / "log.jsonl").exists()):
             return
         git = ["git", "-C", str(self.script.parent), "describe", "--always", "--dirty"]
-        cpu_name = torch.cpu.get_capabilities().get("cpu_name")
         environment = {
             "command": sys.argv,
             "commit": shutil.which("git") and subprocess.run(git, capture_output=True, text=True).stdout.strip(),
             "python": platform.python_version(),
             **{module.__name__: str(module.__version__) for module in (torch, np, PIL)},
             "platform": platform.platform(),
-            "device": torch.cuda.get_device_name() if self.device.type == "cuda" else cpu_name,
+            "device": device_name(self.device),
             "processes": get_world_size(),
             "threads": torch.get_num_threads(),
             "workers": self.workers,

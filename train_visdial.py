@@ -12,6 +12,7 @@ P regions of D features; E is the size of a word's embedding, and H that of an L
 """
 
 import argparse
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -821,10 +822,18 @@ def build_scheduler(optimizer: torch.optim.Optimizer, order: common.Order, cfg: 
     return LambdaLR(optimizer, lambda step: learning_rate(step, order, cfg) / (cfg.lr or 1))
 
 
+def turn_by_turn(batches: Iterator[list[common.MicroBatch]], device: torch.device) -> Iterator[list[common.MicroBatch]]:
+    """A batch is moved to the device once, and serves a step for each of its Turns."""
+    for on_host in batches:
+        loaded = common.to_device(on_host, device)
+        for turn in range(len(loaded[0].tensors[1])):
+            yield [common.MicroBatch(Batch(regions, turns[turn]), *counts) for (regions, turns), *counts in loaded]
+
+
 def training_batches(
     run: common.Run[Config], dataset: Dialogs, progress: common.Progress
 ) -> Iterator[list[common.MicroBatch]]:
-    """The micro-batches of each step that is left. A batch is loaded and moved once, and serves a step per Turn."""
+    """The micro-batches of each step that is left."""
     order = progress.order
     first_batch, first_turn = divmod(progress.step, dataset.steps_per_batch)
 
@@ -835,11 +844,8 @@ def training_batches(
                 shuffled = order.generator(epoch).permutation(order.samples)
             yield epoch, shuffled[number * order.batch_size :][: order.batch_size].tolist()
 
-    for micro_batches in run.training_batches(dataset, keys(), order.parts, progress.unreadable):
-        loaded = common.to_device(micro_batches, run.device)
-        for turn in range(first_turn, dataset.steps_per_batch):
-            yield [common.MicroBatch(Batch(regions, turns[turn]), *counts) for (regions, turns), *counts in loaded]
-        first_turn = 0
+    batches = run.training_batches(dataset, keys(), order.parts, progress.unreadable)
+    return itertools.islice(turn_by_turn(batches, run.device), first_turn, None)
 
 
 def train_step(

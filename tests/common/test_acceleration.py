@@ -1,13 +1,13 @@
 """What speed rests on, without timing it: compiled blocks, attention without masks, and copies ahead of use."""
 
-import groupvit_support
 import pytest
 import torch
-import video_support
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import common
+from tests.groupvit import support as groupvit_support
 from tests.support import assert_same_run, log, needs_gpu
+from tests.video_clip import support as video_support
 
 
 def test_without_a_compiler_a_run_says_so_and_trains(tasks, tmp_path):

@@ -1,103 +1,87 @@
 """What the benchmarks of all tasks share."""
 
-import argparse
+import itertools
+import math
 import re
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 import common
-from formats.config import load_config
-from formats.files import ROOT
 from formats.logs import read_log
 
 CPU = torch.device("cpu")
-Work = Callable[[], object]
+BATCHES = 4  # that a bare step takes in turn, since their texts differ in shape
 
 
-class Machine(NamedTuple):
-    device: torch.device
-    dtype: torch.dtype
-    ceiling: float  # FLOP/s of a large matrix product
+class Recipe(NamedTuple):
+    config: str
+    batch_size: int  # one GPU's part of the paper's batch
+    cpu_batch_size: int
 
 
-def median_seconds(work: Work, device: torch.device, repeats: int = 7, warm_up: int = 2) -> float:
-    times = []
-    for _ in range(warm_up + repeats):
+class Bare(NamedTuple):
+    """A model and its data, loaded beforehand."""
+
+    step: Callable[[common.MetricLogger], None]  # one optimizer step, on the next batch
+    score: Callable[[], int]  # returns the number of samples that it scored
+
+
+class Training(NamedTuple):
+    """What a command's log shows."""
+
+    samples_per_s: float
+    waiting: float  # share of the time, for data
+    memory_gb: float
+    first_step_s: float  # from the command's start to the end of that step
+
+
+def seconds_each(work: Callable[[], object], device: torch.device, warm_up: int = 1) -> float:
+    """The median of three rounds of half a second or more. Within a round, the host may run ahead of a GPU."""
+
+    def timed(count: int) -> float:
         began = time.perf_counter()
-        work()
+        for _ in range(count):
+            work()
         if device.type == "cuda":
             torch.cuda.synchronize()
-        times.append(time.perf_counter() - began)
-    return statistics.median(times[warm_up:])
+        return (time.perf_counter() - began) / count
+
+    timed(warm_up)
+    count = math.ceil(0.5 / timed(1))
+    return statistics.median(timed(count) for _ in range(3))
 
 
-def report(name: str, value: float, unit: str, note: str = "") -> None:
-    print(f"  {name:38}{value:10.2f} {unit:10}{note}", flush=True)
+def loaded_batches(dataset: Any, cfg: common.RunConfig, device: torch.device) -> Iterator[list[common.MicroBatch]]:
+    """The micro-batches of a few steps, again and again, on the host as the loaders leave them."""
+    order = common.Order(len(dataset), cfg)
+    keys = [(epoch, indices[part]) for epoch, indices in order.batches(range(BATCHES)) for part in order.parts]
+    loaded = iter(list(common.load_batches(dataset, keys, 0, 0, device)))
+    sizes = [part.stop - part.start for part in order.parts]
+    steps = [[common.MicroBatch(next(loaded), size, size / order.batch_size) for size in sizes] for _ in range(BATCHES)]
+    return itertools.cycle(steps)
 
 
-def matmul_ceiling(device: torch.device, dtype: torch.dtype) -> float:
-    side = 8192 if device.type == "cuda" else 2048
-    matrix = torch.randn(side, side, device=device, dtype=dtype)
-    return 2 * side**3 / median_seconds(lambda: matrix @ matrix, device)
-
-
-def loader_seconds(dataset: Any, keys: Sequence[common.BatchKey]) -> float:
-    """In this process, on one thread like a worker."""
+def loading_speed(dataset: Any, size: int) -> float:
+    """Samples a second, in batches of this size, on one thread like a worker."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    seconds = median_seconds(lambda: list(common.load_batches(dataset, keys, 0, 0, CPU)), CPU, 3, 1)
+    keys = [(epoch, [index % len(dataset) for index in range(size)]) for epoch in range(4)]
+    seconds = seconds_each(lambda: list(common.load_batches(dataset, keys, 0, 0, CPU)), CPU)
     torch.set_num_threads(threads)
-    return seconds
-
-
-def prepare(schema: type[common.ConfigT], config: str, opts: Sequence[str]) -> tuple[common.ConfigT, Machine]:
-    """Read the config, and set this process up as a run's."""
-    cfg = load_config(schema, config, opts)
-    device = common.init_distributed(cfg.device)
-    common.tune_process(device, cfg.precision)
-    common.seed_host(0)
-    dtype = common.choose_precision(cfg.precision, device)
-    ceiling = matmul_ceiling(device, dtype)
-    print(f"{config}, batch {cfg.batch_size}, {device}, {dtype}, matmul ceiling {ceiling / 1e9:.0f} GFLOP/s")
-    return cfg, Machine(device, dtype, ceiling)
-
-
-def batch_opts(args: argparse.Namespace, on_cpu: int, on_gpu: int, is_published: bool = True) -> list[str]:
-    size = on_gpu if torch.cuda.is_available() else on_cpu
-    if is_published and args.batch:
-        size = args.batch
-    return [f"batch_size={size}", f"micro_batch_size={size}", *args.opts]
-
-
-def report_step(name: str, samples: int, unit: str, step: Work, forward: Work, machine: Machine) -> float:
-    """Backward counts as twice the `forward`. Returns samples a second."""
-    seconds = median_seconds(step, machine.device)
-    with FlopCounterMode(display=False) as counter, torch.compiler.set_stance("force_eager"):
-        forward()
-    share = 3 * counter.get_total_flops() / seconds / machine.ceiling
-    report(name, samples / seconds, unit, f"{share:.0%} of the matmul ceiling")
-    return samples / seconds
-
-
-def report_scoring(name: str, samples: int, unit: str, work: Work, machine: Machine) -> None:
-    for dtype in dict.fromkeys([torch.float32, machine.dtype]):
-        with common.scoring(machine.device, dtype):
-            seconds = median_seconds(work, machine.device, 3, 1)
-        report(f"{name}, {str(dtype).removeprefix('torch.')}", samples / seconds, unit)
+    return len(keys) * size / seconds
 
 
 def timed_lines(script: str, *arguments: object) -> list[tuple[float, str]]:
     """What the command prints, each line with the seconds since its start; then an empty line for its end."""
     shell = ["sh", "-c", '"$@"; exit $?', "sh"]  # a direct child would inherit this process's peak memory
-    command = [*shell, sys.executable, str(ROOT / script), *map(str, arguments)]
+    command = [*shell, sys.executable, script, *map(str, arguments)]
     began = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         lines = [(time.perf_counter() - began, line) for line in process.stdout or ()]
@@ -106,29 +90,17 @@ def timed_lines(script: str, *arguments: object) -> list[tuple[float, str]]:
     return [*lines, (time.perf_counter() - began, "")]
 
 
-def bench_commands(
-    script: str,
-    config: str,
-    opts: Sequence[str],
-    output: Path,
-    steps: int,
-    unit: str,
-    bare_speed: float,
-    test_set: str,
-    predict: Sequence[object],
-) -> None:
-    """The commands as users run them. They log four times in `steps`; the first quarter is not counted as training."""
-    given = ["--config", config, "--opts", *opts]
-    timed_lines(script, *given, "max_steps=0", "--output", output / "warm")  # fills the caches
-    pause = [f"max_steps={steps}", f"log_every={steps // 4}", "eval_every=1000", "epochs=999", "keep=0"]
-    lines = timed_lines(script, *given, *pause, "--output", output)
-    first, *rows = (row for row in read_log(output / "log.jsonl") if "loss" in row)
-    ready = next(seconds for seconds, line in lines if "starting at step" in line)
-    report("command to the first step", ready + first["data_wait_s"], "s")
-    speed = statistics.median(row["samples_per_s"] for row in rows)
-    report("training, loading included", speed, unit, f"{speed / bare_speed:.0%} of the bare step")
-    report("its peak memory", int(re.findall(r"max mem: (\d+)", "".join(line for _, line in lines))[-1]), "MB")
-    *_, before, last = sorted(output.glob("*.pt"), key=lambda path: path.stat().st_mtime)  # written in a row
-    report("saving", last.stat().st_mtime - before.stat().st_mtime, "s", f"{last.stat().st_size / 1e6:.0f} MB")
-    report("command: --eval", timed_lines(script, "--eval", *given, "--output", output)[-1][0], "s", test_set)
-    report("command: --predict", timed_lines(script, "--predict", *predict, *given, "--output", output)[-1][0], "s")
+def time_training(script: str, config: str, opts: Sequence[str], output: Path, steps_per_line: int) -> Training:
+    """The command as users run it, for four lines of its log. The first line, with the warm-up, does not count."""
+    pause = [f"max_steps={4 * steps_per_line}", f"log_every={steps_per_line}", "save_every=1000000"]
+    endless = ["epochs=1000000", "eval_every=1000000"]
+    lines = timed_lines(script, "--config", config, "--output", output, "--opts", *opts, *pause, *endless)
+    _, *rows = (row for row in read_log(output / "log.jsonl") if "loss" in row)
+    first, *_, last = ((seconds, line) for seconds, line in lines if "max mem" in line)
+    seconds_per_line = (last[0] - first[0]) / len(rows)
+    return Training(
+        samples_per_s=statistics.harmonic_mean(row["samples_per_s"] for row in rows),
+        waiting=statistics.mean(row["data_wait_s"] for row in rows) / seconds_per_line,
+        memory_gb=int(re.findall(r"max mem: (\d+)", last[1])[0]) / 1024,
+        first_step_s=first[0] - seconds_per_line * (1 - 1 / steps_per_line),
+    )
