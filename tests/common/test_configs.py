@@ -10,10 +10,12 @@ import train_groupvit as groupvit
 import train_star as star
 import train_video_clip as video
 import train_visdial as visdial
+from formats.clip_weights import Sizes
 from formats.config import load_config
 from formats.errors import UserError
 from formats.files import CONFIGS
 from formats.text import read_templates
+from formats.words import SPECIAL_WORDS
 
 STAR = {"batch_size": 128, "epochs": 500, "optimizer": "adam", "lr": 1e-3, "milestones": [200, 350, 450]}
 STAR |= {"lr_drop": 0.1, "momentum": 0.9, "beta2": 0.999, "weight_decay": 0, "max_grad_norm": None, "sync_bn": True}
@@ -44,13 +46,13 @@ def faces(points, normaliser, failure_threshold):
 
 
 def clips(method, frames, epochs, warmup_epochs, lr, batch_size, test_clips, test_crops, shots, **others):
-    own = {key: value for key, value in locals().items() if key != "others"}
-    return video, VIDEO | (TC_CLIP if method == "tc_clip" else {}) | own | others
+    recipe = {key: value for key, value in locals().items() if key != "others"}
+    return video, VIDEO | (TC_CLIP if method == "tc_clip" else {}) | recipe | others
 
 
 def dialogs(encoder, batch_size, epochs, lr, gamma, milestones, dropout, **others):
-    own = {key: value for key, value in locals().items() if key != "others"}
-    return visdial, VISDIAL | {"warmup_epochs": 1, "decoder": "disc", "loss": "ce"} | own | others
+    recipe = {key: value for key, value in locals().items() if key != "others"}
+    return visdial, VISDIAL | {"warmup_epochs": 1, "decoder": "disc", "loss": "ce"} | recipe | others
 
 
 RECIPES = {
@@ -88,9 +90,9 @@ RECIPES = {
 }
 BUILDERS = {
     star: star.StackedHourglass,
-    video: lambda cfg: video.VideoClip(video.Sizes(768, 12, 16, 14, 512, 12, 77, 49408, 512), cfg),
+    video: lambda cfg: video.VideoClip(Sizes(768, 12, 16, 14, 512, 12, 77, 49408, 512), cfg),
     groupvit: lambda cfg: groupvit.GroupViT(cfg, 49408),
-    visdial: lambda cfg: visdial.VisDial(cfg, visdial.SPECIAL_WORDS),
+    visdial: lambda cfg: visdial.VisDial(cfg, SPECIAL_WORDS),
 }
 PARAMETERS = {"wflw": 13_476_468, "300w": 13_368_708, "cofw": 13_225_028, "groupvit_gcc_yfcc": 55_726_610}
 
@@ -115,13 +117,8 @@ def test_shipped_files_are_found_by_name_unless_the_user_has_one(tmp_path, monke
     def points(name):
         return load_config(star.Config, Path(name)).points
 
-    assert [points(name) for name in ("cofw", "cofw.yml", "configs/cofw.yml", "wflw", "wflw.yml")] == [
-        29,
-        29,
-        29,
-        98,
-        68,
-    ]
+    expected = {"cofw": 29, "cofw.yml": 29, "configs/cofw.yml": 29, "wflw": 98, "wflw.yml": 68}
+    assert {name: points(name) for name in expected} == expected
     assert len(read_templates("template", "action_templates.txt")) == 8
     with pytest.raises(UserError, match="wlfw: no such file; did you mean the shipped wflw"):
         points("wlfw")

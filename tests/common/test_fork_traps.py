@@ -16,9 +16,9 @@ MAIN = r"\ndef main\("
 # For each script: its model, and a tensor of its batch.
 PARTS = {
     "star": ("StackedHourglass", "batch.points"),
-    "video_clip": ("VideoClip", "batch[0]"),
-    "groupvit": ("GroupViT", "batch[0]"),
-    "visdial": ("VisDial", "batch[0]"),
+    "video_clip": ("VideoClip", "batch.clips"),
+    "groupvit": ("GroupViT", "batch[0].pixels"),
+    "visdial": ("VisDial", "batch.regions"),
 }
 
 

@@ -7,16 +7,19 @@ import re
 import sys
 import tracemalloc
 
-import groupvit_support
 import numpy as np
 import pytest
-import support
-import visdial_support
 
-import train_groupvit as groupvit
 import train_star as star
-import train_video_clip as video
 import train_visdial as visdial
+from formats.action_lists import DataFolder, read_videos
+from formats.captions import read_captions
+from formats.samples import Listed
+from formats.shards import Shard
+from tests.groupvit.support import write_tar
+from tests.star.support import config as star_config
+from tests.visdial.support import config as visdial_config
+from tests.visdial.support import write_features
 
 NUMBERS = [f"{n}.125" for n in range(196)]
 
@@ -34,20 +37,20 @@ def wflw_list(folder, count):
     listing = folder / "WFLW_annotations/list_98pt_rect_attr_train_test/list_98pt_rect_attr_train.txt"
     touch([listing, *(folder / f"{n}.jpg" for n in range(count))])
     listing.write_text("".join(f"{' '.join(NUMBERS)}{' 0' * 10} {n}.jpg\n" for n in range(count)))
-    return lambda: len(star.read_faces(support.config("wflw", f"data={folder}"), "train"))
+    return lambda: len(star.read_faces(star_config("wflw", f"data={folder}"), "train"))
 
 
 def tsv_with_holes(folder, count):
     touch(folder / f"{n}.jpg" for n in range(count) if n % 50)
     (folder / "train.tsv").write_text("".join(f"{n}.jpg\t0\t{','.join(NUMBERS)}\t1\t5\t5\n" for n in range(count)))
-    return lambda: len(star.read_faces(support.config("wflw", f"data={folder}"), "train"))
+    return lambda: len(star.read_faces(star_config("wflw", f"data={folder}"), "train"))
 
 
 def pts_files(folder, count):
     touch(folder / f"train/{n}.jpg" for n in range(count))
     for n in range(count):
         (folder / f"train/{n}.pts").write_text(f"{{\n{' '.join(NUMBERS)}\n}}")
-    return lambda: len(star.read_faces(support.config("wflw", f"data={folder}"), "train"))
+    return lambda: len(star.read_faces(star_config("wflw", f"data={folder}"), "train"))
 
 
 def videos_of_few_names(folder, count):
@@ -55,20 +58,20 @@ def videos_of_few_names(folder, count):
     touch(folder / name for name in names)
     (folder / "train.txt").write_text("".join(f"{name} {n % 400}\n" for n, name in enumerate(names)))
     (folder / "labels.txt").write_text("".join(f"class {n}\n" for n in range(400)))
-    return lambda: len(video.read_videos(video.DataFolder(video.Config(data=str(folder))), "train", "", "").paths)
+    return lambda: len(read_videos(DataFolder(folder), "train", "", "").paths)
 
 
 def kinetics_table(folder, count):
     touch(folder / f"train/{n:011}_000001_000011.mp4" for n in range(count))
     rows = "".join(f"class {n % 400},{n:011},1,11\n" for n in range(count))
     (folder / "train.csv").write_text("label,youtube_id,time_start,time_end\n" + rows)
-    return lambda: len(video.read_videos(video.DataFolder(video.Config(data=str(folder))), "train", "", "").paths)
+    return lambda: len(read_videos(DataFolder(folder), "train", "", "").paths)
 
 
 def caption_table(folder, count):
     touch([folder / "0.jpg"])
     (folder / "a.csv").write_text("image,caption\n" + "".join(f"{n // 5}.jpg,a dog number {n}\n" for n in range(count)))
-    return lambda: 5 * len(groupvit.Listed(groupvit.read_captions(folder / "a.csv", "train", False)))
+    return lambda: 5 * len(Listed(read_captions(folder / "a.csv", "train", False)))
 
 
 def coco_captions(folder, count):
@@ -76,13 +79,13 @@ def coco_captions(folder, count):
     images = [{"id": n, "file_name": f"{n}.jpg"} for n in range(count // 5)]
     annotations = [{"image_id": n // 5, "caption": f"a dog number {n}"} for n in range(count)]
     (folder / "a.json").write_text(json.dumps({"images": images, "annotations": annotations}))
-    return lambda: 5 * len(groupvit.Listed(groupvit.read_captions(folder / "a.json", "train", False)))
+    return lambda: 5 * len(Listed(read_captions(folder / "a.json", "train", False)))
 
 
 def shard(folder, count):
     members = ((f"{n}.{kind}", "x") for n in range(count) for kind in ("jpg", "txt"))
-    own = groupvit.Shard(groupvit_support.write_tar(folder / "a.tar", members), (".txt",), folder)
-    return lambda: own.write_index() or len(own)
+    archive = Shard(write_tar(folder / "a.tar", members), (".txt",), folder)
+    return lambda: archive.write_index() or len(archive)
 
 
 def dialogs(folder, count):
@@ -91,8 +94,8 @@ def dialogs(folder, count):
     texts = {"questions": [f"is it {n}" for n in range(3 * count)], "answers": [f"no, {n}" for n in range(3 * count)]}
     touch([path := folder / "visdial_1.0_train.json"])
     path.write_text(json.dumps({"split": "train", "data": texts | {"dialogs": entries}}))
-    visdial_support.write_features(folder / "features_faster_rcnn_x101_train.h5", range(count), np.ones((count, 1)))
-    return lambda: len(visdial.read_split(visdial_support.config(folder, "feature_size=1"), "train"))
+    write_features(folder / "features_faster_rcnn_x101_train.h5", range(count), np.ones((count, 1)))
+    return lambda: len(visdial.read_split(visdial_config(folder, "feature_size=1"), "train"))
 
 
 # The readers, and the samples in the usual file of each.
@@ -112,7 +115,8 @@ USUAL = {
 @pytest.mark.parametrize("write", USUAL, ids=lambda write: write.__name__)
 def test_ten_times_the_data_takes_at_most_ten_times_the_calls_and_memory(write, tmp_path, thorough, monkeypatch):
     monkeypatch.setattr(sys, "intern", str)  # pathlib's calls now and then reallocate the whole interpreter's table
-    costs, usual = [], USUAL[write] if thorough else 200
+    costs = []
+    usual = USUAL[write] if thorough else 200
     for count in (50, usual, 10 * usual):  # the first fills Python's caches
         read = write(tmp_path / f"{count:08}", count)
         tracemalloc.start()

@@ -18,12 +18,12 @@ import pytest
 import torch
 from PIL import Image
 
-import train_groupvit as groupvit
-import train_video_clip as video
-import train_visdial as visdial
+from formats.captions import read_captions
 from formats.errors import UserError
 from formats.images import IMAGE_FORMATS, read_image
 from formats.text import read_table
+from formats.videos import read_frames
+from formats.words import read_glove
 from tests.conftest import TASKS
 from tests.groupvit.support import picture, write_tar
 from tests.jobs import Job
@@ -41,7 +41,8 @@ def add_text_formats(task):
     """Adds the readers that the drawn data does without. Returns their keys."""
     data = task.data
     if task.name == "star":
-        (listing,), rows = data.rglob("*_test.txt"), []
+        (listing,) = data.rglob("*_test.txt")
+        rows = []
         for *numbers, name in map(str.split, listing.read_text().splitlines()):
             rows.append("\t".join([name, ",".join(10 * "0"), ",".join(numbers[:196]), "4.5e-1", "72", "72"]))
         (data / "test.tsv").write_text("\n".join(rows))
@@ -61,9 +62,10 @@ def add_text_formats(task):
 
 
 def test_files_as_people_save_them_give_the_same_run(task, tmp_path):
-    clean, messy = copy_of(task, tmp_path / "clean/data"), copy_of(task, tmp_path / "mes données [1]/été 2")
-    for own in (clean, messy):
-        opts = add_text_formats(own)
+    clean = copy_of(task, tmp_path / "clean/data")
+    messy = copy_of(task, tmp_path / "mes données [1]/été 2")
+    add_text_formats(clean)
+    opts = add_text_formats(messy)
     given = messy.arguments(tmp_path / "ma sortie é", *opts)
     recipe = "".join(
         f"{key}: {json.dumps(value) if key in ('data', 'backbone') else value}\n"
@@ -112,7 +114,8 @@ def test_a_bad_training_sample_is_named_and_replaced_alike_on_every_rerun(task, 
 def test_a_score_never_hides_a_bad_sample(task, tmp_path):
     flags = "--eval", "--weights", task.unbroken(ranks=1) / "last.pt"
     task = copy_of(task, tmp_path / "data")
-    name, job = break_sample(task, "val"), task.start(tmp_path, flags=flags, ranks=2)
+    name = break_sample(task, "val")
+    job = task.start(tmp_path, flags=flags, ranks=2)
     if task.name == "video_clip":  # Kinetics' test set has holes, so they are counted
         assert name in job.end().out and (metrics(tmp_path)["videos"], metrics(tmp_path)["listed"]) == (11, 12)
     else:
@@ -142,10 +145,10 @@ def test_broken_weights_end_in_one_line_and_run_no_code(task, tasks, tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    own = task.unbroken(ranks=1) / "last.pt"
-    (tmp_path / "cut.pt").write_bytes(own.read_bytes()[:-100])
+    whole = task.unbroken(ranks=1) / "last.pt"
+    (tmp_path / "cut.pt").write_bytes(whole.read_bytes()[:-100])
     torch.save({"model": MakesFolder()}, tmp_path / "code.pt")
-    wider = checkpoint(own.parent)
+    wider = checkpoint(whole.parent)
     wider["model"] = {name: torch.cat([t, t]) if t.ndim else t for name, t in wider["model"].items()}
     torch.save(wider, tmp_path / "wider.pt")
     others = [tasks(name).unbroken(ranks=1) / "last.pt" for name in TASKS if name != task.name]
@@ -204,7 +207,7 @@ def test_a_video_that_is_cut_anywhere_is_named(tmp_path, name, codec):
     for length in [0, 20, *(start + offset for start in starts[:25:6] for offset in (-8, 0, 50))]:
         path.write_bytes(content[:length])
         with pytest.raises(UserError, match=f"{name}: "):
-            video.read_frames(path, np.arange, 32)
+            read_frames(path, np.arange, 32)
 
 
 def test_odd_videos_are_predicted_and_one_without_pictures_is_named(tasks, tmp_path):
@@ -228,10 +231,7 @@ def test_odd_videos_are_predicted_and_one_without_pictures_is_named(tasks, tmp_p
 def test_tables_keep_odd_characters_and_name_the_line_of_a_mistake(tmp_path):
     path = tmp_path / "a.csv"
     path.write_text("image,caption\na.jpg,one\u2028two\x0cthree\nb.jpg,four\n")
-    assert [row["caption"] for _, row in read_table(path, "image", "caption")] == [
-        "one\u2028two\x0cthree",
-        "four",
-    ]
+    assert [row["caption"] for _, row in read_table(path, "image", "caption")] == ["one\u2028two\x0cthree", "four"]
     for text, cause in [("caf\xe9", "not UTF-8"), ("x" * 200_000, "field larger")]:
         path.write_bytes(f"image,caption\na.jpg,one\nb.jpg,{text}\n".encode("latin-1"))
         with pytest.raises(UserError, match=f"a.csv:3: {cause}"):
@@ -243,10 +243,10 @@ def test_a_tables_test_rows_are_not_trained_on(tmp_path):
     (tmp_path / "a.jpg").touch()
     path.write_text("image,caption,Split\na.jpg,one,Training\na.jpg,two,validation\na.jpg,three,train\n")
     for split, expected in {"train": ["one", "three"], "val": ["two"], "test": ["two"]}.items():
-        assert [texts for _, texts, _ in groupvit.read_captions(path, split, False)] == [expected]
+        assert [texts for _, texts, _ in read_captions(path, split, False)] == [expected]
     path.write_text(path.read_text() + "a.jpg,four,dev\n")
     with pytest.raises(UserError, match="a.csv:5: split: expected train, val or test"):
-        groupvit.read_captions(path, "train", False)
+        read_captions(path, "train", False)
 
 
 def test_a_gap_in_a_folder_of_shards_is_named(tasks, tmp_path):
@@ -259,7 +259,7 @@ def test_a_gap_in_a_folder_of_shards_is_named(tasks, tmp_path):
 def test_glove_in_another_encoding_is_named_by_line(tmp_path):
     (tmp_path / "glove.txt").write_bytes("the 1 2\ncafé 3 4\n".encode("latin-1"))
     with pytest.raises(UserError, match="glove.txt:2: not UTF-8"):
-        visdial.read_glove(tmp_path / "glove.txt", ["the"], 2)
+        read_glove(tmp_path / "glove.txt", ["the"], 2)
 
 
 def blank_png(side):
@@ -268,7 +268,8 @@ def blank_png(side):
     def chunk(kind, content):
         return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
 
-    header, rows = struct.pack(">IIBBBBB", side, side, 1, 0, 0, 0, 0), zlib.compress(bytes(side * (1 + side // 8)), 1)
+    header = struct.pack(">IIBBBBB", side, side, 1, 0, 0, 0, 0)
+    rows = zlib.compress(bytes(side * (1 + side // 8)), 1)
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
 
 
@@ -278,12 +279,14 @@ def blank_png(side):
 def test_too_many_pixels_are_refused_under_a_memory_cap(tasks, tmp_path, name, side):
     (tmp_path / "huge.png").write_bytes(blank_png(side))
     given = "--weights", tasks(name).unbroken(ranks=1) / "last.pt", "--predict", tmp_path / "huge.png"
-    job = Job(f"train_{name}", *given, *["--classes", "a", "b"] * (name != "star"), sabotage=CAPPED)
+    classes = [] if name == "star" else ["--classes", "a", "b"]
+    job = Job(f"train_{name}", *given, *classes, sabotage=CAPPED)
     assert re.search("huge.png: .* past the limit of 80,000,000 pixels", job.refusal())
 
 
 def test_too_long_a_text_is_refused_under_a_memory_cap(tasks, tmp_path):
-    text, limit = "&amp;" * 2_000_000, "past the limit of 10,000"
+    text = "&amp;" * 2_000_000
+    limit = "past the limit of 10,000"
     shard = write_tar(tmp_path / "a.tar", [("0.jpg", picture()), ("0.txt", text), ("1.jpg", picture()), ("1.txt", "a")])
     refusal = (
         tasks("groupvit").start(tmp_path / "g", f"train_data={shard}", "max_unreadable=0", sabotage=CAPPED).refusal()
