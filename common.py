@@ -786,6 +786,17 @@ def scoring(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def tf32_products(enabled: bool) -> Iterator[None]:
+    """Let a GPU's fp32 matrix products round their inputs to fp16's digits, and run on its tensor cores."""
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = enabled or before
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """PyTorch's kernel, but for bf16 on a CPU, where that takes twice as long as the bare formula."""
     if mask is None and q.is_cpu and torch.is_autocast_enabled("cpu"):
@@ -808,7 +819,7 @@ class Compiler:
 
     def __call__(self, function: FunctionT) -> FunctionT:
         """Mark a repeated block. Its instances share the code, so that takes far less time than the whole model."""
-        optimised = functools.cache(lambda: torch.compile(function))
+        optimised = functools.cache(lambda: torch.compile(function, dynamic=False))
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -816,6 +827,12 @@ class Compiler:
             return (optimised() if is_wanted else function)(*args, **kwargs)
 
         return typing.cast(FunctionT, call)
+
+    def varying(self, tensor: Tensor) -> Tensor:
+        """Compiled blocks are to take any length of its first axis. Otherwise each new shape is compiled anew."""
+        if self.is_on:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return tensor
 
 
 compiled = Compiler()
@@ -895,7 +912,7 @@ class Updater:
         if self.max_grad_norm is not None:
             nn.utils.clip_grads_with_norm_(self.parameters, self.max_grad_norm, norm)
         skip = ~norm.isfinite()
-        if self.optimizer.defaults.get("fused"):
+        if getattr(self.optimizer, "_step_supports_amp_scaling", False):  # as fused optimizers do
             self.optimizer.found_inf = skip.float()  # type: ignore[attr-defined]  # as GradScaler.step does
         elif skip:
             self.optimizer.zero_grad()  # it passes over parameters without a gradient

@@ -349,7 +349,8 @@ def write_dialogs(folder: Path, train: int = 2048, val: int = 128, test: int = 3
             rounds: list[dict[str, Any]] = []
             for question, kind, fact in invented:
                 # All of the right kind are among the options, so that leaving some out gives nothing away.
-                order = np.lexsort([random.random(len(meanings)), [other != kind for other, _, _ in meanings]])
+                is_other_kind = np.array([other != kind for other, _, _ in meanings])
+                order = np.lexsort([random.random(len(meanings)), is_other_kind])
                 options = random.permutation(order[:100]).tolist()
                 answer = answers.index(fact)
                 entry = {"question": questions.setdefault(question, len(questions)), "answer": answer}

@@ -154,6 +154,7 @@ def augment(image: Image.Image, cfg: Config) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(image), np.zeros(4, int)
 
 
+@common.compiled
 def normalise(pixels: Tensor, erased: Tensor | None = None) -> Tensor:
     """(B, H, W, 3) from 0 to 255 -> (B, 3, H, W), with noise in the `erased` boxes (B, 4)."""
     mean = 255 * common.constant((0.485, 0.456, 0.406), pixels.device)[:, None, None]  # ImageNet's
@@ -284,11 +285,22 @@ class Block(nn.Module):
         self.norm2 = nn.LayerNorm(width)
         self.mlp = Mlp(width, 4 * width, width, activation)
 
-    @common.compiled
     def forward(self, x: Tensor, visible: Tensor | None = None) -> Tensor:
+        # Stochastic depth is drawn out here, so that blocks of any rate share their compiled code.
+        kept = stochastic_depth(x.new_ones(2 * len(x), 1, 1), self.drop_path, "row") if self.drops else None
+        return self.add_branches(x, visible, kept)
+
+    @property
+    def drops(self) -> bool:
+        return self.training and self.drop_path > 0
+
+    @common.compiled
+    def add_branches(self, x: Tensor, visible: Tensor | None, kept: Tensor | None) -> Tensor:
         q, k, v = self.qkv(self.norm1(x)).chunk(3, dim=2)
-        x = x + stochastic_depth(self.out(attend(q, k, v, self.heads, visible)), self.drop_path, "row", self.training)
-        return x + stochastic_depth(self.mlp(self.norm2(x)), self.drop_path, "row", self.training)
+        attended = self.out(attend(q, k, v, self.heads, visible))
+        x = x + attended if kept is None else x.addcmul(attended, kept[: len(x)])
+        transformed = self.mlp(self.norm2(x))
+        return x + transformed if kept is None else x.addcmul(transformed, kept[len(x) :])
 
 
 class Grouping(nn.Module):
@@ -310,6 +322,7 @@ class Grouping(nn.Module):
         self.look_mlp = Mlp(width, 4 * width, width)
         self.mlp = Mlp(width, 4 * width, width)
 
+    @common.compiled
     def forward(self, x: Tensor, group_tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Tokens (B, S, E) -> groups (B, G, E), and the logits (B, G, S) of the assignment, without noise."""
         x = self.token_norm(x)
@@ -412,8 +425,9 @@ class TextEncoder(nn.Module):
     def forward(self, texts: PackedTexts) -> Tensor:
         """A feature (E) for each text."""
         x = F.embedding(texts.tokens, self.tokens) + F.embedding(texts.positions, self.positions)
+        visible = common.compiled.varying(texts.visible[:, None])
         for block in self.blocks:
-            x = block(x, texts.visible[:, None])
+            x = block(common.compiled.varying(x), visible)
         at_ends = x.take_along_dim(texts.ends[..., None], 1).flatten(0, 1)
         return self.last_norm(at_ends.index_select(0, texts.order))
 
@@ -862,11 +876,12 @@ def train_step(
         features.append(encode(number, micro))
         if number < len(rerun):
             features[-1] = features[-1].detach().requires_grad_(features[-1].requires_grad)
-    outputs = model.head(common.all_gather(torch.cat(features), counts))
     rank = common.get_rank()
     rows = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
-    losses = compute_losses(outputs, [micro.tensors for micro in micro_batches if micro.size], model, cfg, rows)
-    updater.backward(losses["loss"], counts[rank] / sum(counts))
+    with common.tf32_products(updater.dtype != torch.float32):  # the features are no finer than that
+        outputs = model.head(common.all_gather(torch.cat(features), counts))
+        losses = compute_losses(outputs, [micro.tensors for micro in micro_batches if micro.size], model, cfg, rows)
+        updater.backward(losses["loss"], counts[rank] / sum(counts))
     if features[0].requires_grad:  # unless the encoders are frozen
         for number, micro in enumerate(updater.accumulate(rerun)):
             encode(number, micro).backward(features[number].grad)

@@ -250,7 +250,13 @@ class Hourglass(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         coarse = self.up(self.inner(self.down(F.max_pool2d(x, 2))))
-        return self.across(x).add_(F.interpolate(coarse, scale_factor=2))
+        return add_upsampled(self.across(x), coarse)
+
+
+@common.compiled
+def add_upsampled(x: Tensor, coarse: Tensor) -> Tensor:
+    with common.full_precision(x.device):  # on a GPU, autocast would copy these values in fp32
+        return x + F.interpolate(coarse, scale_factor=2)
 
 
 class CoordConv(nn.Conv2d):
@@ -323,8 +329,8 @@ class Stack(nn.Module):
         # fp32: the errors that matter are about 0.01 of the crop, near the resolution of bf16.
         with common.full_precision(features.device):
             heat = logits.pop("heat").float()
-            # Instance norm, in the kernel that keeps the layout. On a CPU it is imprecise unless fed centred maps.
-            heat = F.group_norm(heat - heat.detach().mean((2, 3), keepdim=True), heat.shape[1]).relu_()
+            heat = heat - heat.mean((2, 3), keepdim=True)  # instance norm; PyTorch's kernels would change the layout
+            heat = (heat * (heat.square().mean((2, 3), keepdim=True) + 1e-5).rsqrt()).relu_()
             maps = {"heat": heat} | {name: values.float().sigmoid() for name, values in logits.items()}
             maps["fused"] = heat * maps["point"] if "point" in maps else heat
             if "edge" in maps:  # the sum of the edges through each point, or 1 if there is none

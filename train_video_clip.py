@@ -259,6 +259,11 @@ def quick_gelu(x: Tensor) -> Tensor:
     return F.silu(1.702 * x, inplace=not torch.is_grad_enabled()).div_(1.702)
 
 
+def take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """(B, N, W) and (B, n) -> (B, n, W). take_along_dim would first write out an index for every channel."""
+    return x.gather(1, rows[..., None].expand(-1, -1, x.shape[2]))
+
+
 class Block(nn.Module):
     """CLIP's transformer block."""
 
@@ -288,20 +293,18 @@ class Block(nn.Module):
         """(B, N, W) -> the same, or only the tokens at the indices `wanted` (B, E). `visible` is (B, N, N)."""
         q, k, v = self.project(self.norm1(x))
         if wanted is not None:
-            x = x.take_along_dim(wanted[..., None], 1)
+            x = take_rows(x, wanted)
             q = q.take_along_dim(wanted[:, None, :, None], 2)
-            visible = None if visible is None else visible.take_along_dim(wanted[..., None], 1)
+            visible = None if visible is None else take_rows(visible, wanted)
         return self.add_mlp(x + self.attend(q, k, v, None if visible is None else visible[:, None]))
 
 
-def merge_rounds(count: int, cfg: Config) -> Iterator[int]:
-    """How many of `count` tokens each round removes."""
-    while count > cfg.context_tokens:
-        removed = min(cfg.merges_per_round, count - cfg.context_tokens, count // 2)
-        yield removed
-        count -= removed
+def membership(places: Tensor, count: int) -> Tensor:
+    """(B, M) -> (B, count, M), with a 1 where the item is in that place."""
+    return (places[:, None] == torch.arange(count, device=places.device)[:, None]).float()
 
 
+@common.compiled
 def summarise(seeds: Tensor, cfg: Config) -> Tensor:
     """(B, M, W) -> (B, at most context_tokens, W), by rounds of bipartite matching (Bolya et al., ICLR 2023).
 
@@ -310,20 +313,21 @@ def summarise(seeds: Tensor, cfg: Config) -> Tensor:
     """
     sums = seeds.detach()
     places = torch.arange(sums.shape[1], device=seeds.device).expand(len(seeds), -1)  # (B, M): each seed's sum
-    for removed in merge_rounds(sums.shape[1], cfg):
+    while (count := sums.shape[1]) > cfg.context_tokens:
+        removed = min(cfg.merges_per_round, count - cfg.context_tokens, count // 2)
         even, odd = sums[:, ::2], sums[:, 1::2]
         unit = F.normalize(sums, dim=2)
         similarity, partners = (unit[:, ::2] @ unit[:, 1::2].mT).max(2)
         order = similarity.argsort(dim=1, descending=True, stable=True)
-        merged, kept = even.take_along_dim(order[..., None], 1).tensor_split([removed], 1)
+        merged, kept = take_rows(even, order).tensor_split([removed], 1)
         # A product, since a GPU's scatter_add varies from run to run.
-        into = F.one_hot(partners.gather(1, order[:, :removed]), odd.shape[1]).float().mT
+        into = membership(partners.gather(1, order[:, :removed]), odd.shape[1])
         sums = torch.cat([kept, odd.baddbmm(into, merged)], 1)
         ranks = order.argsort(1)
         even_places = torch.where(ranks < removed, kept.shape[1] + partners, ranks - removed)
         halves = places // 2
         places = torch.where(places % 2 == 0, even_places.gather(1, halves), kept.shape[1] + halves)
-    members = F.one_hot(places, sums.shape[1]).float().mT
+    members = membership(places, sums.shape[1])
     return members @ seeds / members.sum(2, keepdim=True)
 
 
@@ -358,14 +362,20 @@ class ContextBlock(Block):
         attention = scores[:, :, 0].softmax(2)[..., 1 : 1 + patches].mean(1)
         return attention.topk(max(1, int(self.cfg.seed_share * patches))).indices
 
-    def contextualise(self, x: Tensor, context: Tensor | None, clips: int, is_last: bool) -> tuple[Tensor, Tensor]:
-        """Frames (B T, N, W) and their clips' summaries -> both anew. After the last block only class tokens matter."""
+    @common.compiled
+    def add_attention(self, x: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The frames after attention, and their seeds (B T, seeds, W)."""
         q, k, v = self.project(self.norm1(x))
         if context is not None:
             q, k, v = self.add_context(q, k, v, context)
         x = x + self.attend(q, k, v)
         with common.full_precision(x.device):  # in half precision, the choices are full of ties
-            seeds = x.take_along_dim(1 + self.choose_seeds(q, k, x.shape[1] - 1)[..., None], 1)
+            return x, take_rows(x, 1 + self.choose_seeds(q, k, x.shape[1] - 1))
+
+    def contextualise(self, x: Tensor, context: Tensor | None, clips: int, is_last: bool) -> tuple[Tensor, Tensor]:
+        """Frames (B T, N, W) and their clips' summaries -> both anew. After the last block only class tokens matter."""
+        x, seeds = self.add_attention(x, context)
+        with common.full_precision(x.device):
             context = summarise(seeds.float().view(clips, -1, x.shape[2]), self.cfg)
         return self.add_mlp(x[:, :1] if is_last else x), self.add_mlp(context)
 
@@ -465,7 +475,12 @@ class TextTower(nn.Module):
         """TC-CLIP's features (B, R, E, D), from the shared states and each clip's summary."""
         assert self.prompt_adapter
         prompts = self.prompt_adapter.adapt(x[:1, 1 : 1 + len(self.prompts[0])], context.detach())
-        return torch.stack([self.finish(overwrite(x, 1, of_clip), texts) for of_clip in prompts])
+        features = []
+        for part in prompts.split(math.ceil(256 / len(x))):  # few launches, but no more than about 256 rows at once
+            rows = torch.arange(len(part) * len(x), device=x.device) % len(x)
+            states = overwrite(x.expand(len(part), -1, -1, -1), 1, part[:, None]).flatten(0, 1)
+            features.append(self.finish(states, texts.take(rows)).unflatten(0, (len(part), -1)))
+        return torch.cat(features)
 
 
 def class_features(features: Tensor, order: Tensor) -> Tensor:
@@ -695,7 +710,8 @@ def classify_videos(
         encoded = model.encode_texts(texts)  # only once, so in fp32
     half = torch.float16 if run.device.type == "cuda" else run.dtype  # the papers' type, 8 times finer than bf16
     with run.scoring(auto=torch.float32 if run.cfg.method == "tc_clip" else half):  # rounding changes its merges
-        batches = run.test_batches(TestViews(paths, run.cfg, model.input_size), unreadable)
+        size = math.ceil(run.cfg.micro_batch_size / (run.cfg.test_clips * run.cfg.test_crops))
+        batches = run.test_batches(TestViews(paths, run.cfg, model.input_size), unreadable, size)
         outputs = [classify(model, views, texts, encoded, run.cfg.micro_batch_size) for views in batches]
     if unreadable:
         require(len(unreadable) < len(paths), f"none of the {len(paths)} videos can be read: {unreadable.get(0)}")

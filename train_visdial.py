@@ -368,7 +368,6 @@ class Pool(nn.Module):
         self.head = Linear(cfg.hidden_size, 1, cfg.dropout_fc)
         self.product = product
 
-    @common.compiled
     def forward(
         self, items: Tensor, *guides: Tensor, values: Tensor | None = None, visible: Tensor | None = None
     ) -> Tensor:
@@ -799,8 +798,49 @@ def predict(run: common.Run[Config], args: argparse.Namespace) -> None:
 # Training
 
 
+class Adamax(torch.optim.Adamax):
+    """PyTorch's has no fused kernel, so the host would wait to see whether a step is skipped. Here the device sees."""
+
+    _step_supports_amp_scaling = True
+    found_inf = torch.zeros(())  # the Updater sets it to 1 for a step that is to change nothing
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
+                self.update(parameters, group)
+
+    def update(self, parameters: list[Any], group: Mapping[str, Any]) -> None:
+        states = [self.state[parameter] for parameter in parameters]
+        for parameter, state in zip(parameters, states, strict=True):
+            if not state:
+                state.update(exp_avg=torch.zeros_like(parameter), exp_inf=torch.zeros_like(parameter))
+        means = [state["exp_avg"] for state in states]
+        peaks = [state["exp_inf"] for state in states]
+        flat = nn.utils.parameters_to_vector(parameter.grad for parameter in parameters)
+        gradients = [
+            part.view_as(mean) for part, mean in zip(flat.split([m.numel() for m in means]), means, strict=True)
+        ]
+        if group["weight_decay"]:
+            torch._foreach_add_(gradients, parameters, alpha=group["weight_decay"])
+        taken = 1 - self.found_inf.to(flat.device)  # a skipped step has no gradient, decays of 1 and a rate of 0
+        flat.masked_fill_(taken == 0, 0)
+        beta1, beta2 = group["betas"]
+        torch._foreach_mul_(means, beta1**taken)
+        torch._foreach_add_(means, gradients, alpha=1 - beta1)
+        flat.abs_().add_(group["eps"])
+        torch._foreach_mul_(peaks, beta2**taken)
+        torch._foreach_maximum_(peaks, gradients)
+        count = states[0].get("step", 0) + taken  # one for the whole group
+        for state in states:
+            state["step"] = count
+        updates = torch._foreach_div(means, peaks)
+        torch._foreach_mul_(updates, group["lr"] * taken / (1 - beta1 ** count.clamp(min=1)))
+        torch._foreach_sub_(parameters, updates)
+
+
 def build_optimizer(model: VisDial, cfg: Config) -> torch.optim.Optimizer:
-    return torch.optim.Adamax(model.parameters(), cfg.lr)
+    return Adamax(model.parameters(), cfg.lr)
 
 
 def batches_per_epoch(order: common.Order) -> int:

@@ -1,6 +1,7 @@
 """Token ids packed into rows for a causal transformer: no padding, and shared prefixes only once."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,9 +23,15 @@ class PackedTexts(NamedTuple):
         return PackedTexts(self.tokens[rows], self.positions[rows], self.visible[rows], self.ends[rows], self.order)
 
 
+def rounded_up(count: int) -> int:
+    """By less than an eighth, to one of few values: a GPU's attention plans anew for each shape that it meets."""
+    unit = 2 ** max(count.bit_length() - 4, 0)
+    return math.ceil(count / unit) * unit
+
+
 def pack_texts(texts: Sequence[tuple[int, ...]], row_length: int) -> PackedTexts:
     """Texts lie end to end in sorted order. Each leaves out the prefix that it shares with the one before it."""
-    length = max([row_length, *map(len, texts)])
+    length = row_length if all(len(text) <= row_length for text in texts) else 8 * math.ceil(max(map(len, texts)) / 8)
     rows: list[list[tuple[int, int]]] = [[]]  # of (position, token)
     row_ends: list[list[int]] = [[]]
     places = {}  # (row, end) by text
@@ -37,6 +44,9 @@ def pack_texts(texts: Sequence[tuple[int, ...]], row_length: int) -> PackedTexts
         rows[-1] += enumerate(text[shared:], shared)
         places[text] = (len(rows) - 1, len(row_ends[-1]))
         row_ends[-1].append(len(rows[-1]) - 1)
+    for _ in range(rounded_up(len(rows)) - len(rows)):
+        rows.append([])
+        row_ends.append([])
     if len(rows) == 1:
         length = max(len(rows[0]), 1)
     padded = np.array([row + [(0, 0)] * (length - len(row)) for row in rows])  # (R, L, 2)
