@@ -299,6 +299,14 @@ class Block(nn.Module):
         return self.add_mlp(x + self.attend(q, k, v, None if visible is None else visible[:, None]))
 
 
+def merge_rounds(count: int, cfg: Config) -> Iterator[int]:
+    """How many of `count` tokens each round removes."""
+    while count > cfg.context_tokens:
+        removed = min(cfg.merges_per_round, count - cfg.context_tokens, count // 2)
+        yield removed
+        count -= removed
+
+
 def membership(places: Tensor, count: int) -> Tensor:
     """(B, M) -> (B, count, M), with a 1 where the item is in that place."""
     return (places[:, None] == torch.arange(count, device=places.device)[:, None]).float()
@@ -313,8 +321,7 @@ def summarise(seeds: Tensor, cfg: Config) -> Tensor:
     """
     sums = seeds.detach()
     places = torch.arange(sums.shape[1], device=seeds.device).expand(len(seeds), -1)  # (B, M): each seed's sum
-    while (count := sums.shape[1]) > cfg.context_tokens:
-        removed = min(cfg.merges_per_round, count - cfg.context_tokens, count // 2)
+    for removed in merge_rounds(seeds.shape[1], cfg):
         even, odd = sums[:, ::2], sums[:, 1::2]
         unit = F.normalize(sums, dim=2)
         similarity, partners = (unit[:, ::2] @ unit[:, 1::2].mT).max(2)

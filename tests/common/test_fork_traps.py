@@ -67,8 +67,8 @@ def test_a_parameter_group_keeps_its_rate(task, fork, tmp_path):
         '        print("share", optimizer.param_groups[-1]["lr"] / (optimizer.param_groups[0]["lr"] or math.nan))\n'
     )
     start = fork((SCHEDULER, group + r"\g<0>"), (SAVE, report + r"\g<0>"), ("\nimport argparse", r"\g<0>, math"))
-    printed = start("run", "max_steps=2").end().out + start("run", "max_steps=3").end().out
-    assert list(map(float, re.findall(r"share (\S+)", printed))) == pytest.approx(3 * [1 / 8], rel=0.1)
+    printed = "".join(start("run", "epochs=100", f"max_steps={steps}").end().out for steps in (2, 3))
+    assert list(map(float, re.findall(r"share (\S+)", printed))) == pytest.approx(3 * [1 / 8], rel=0.001)
 
 
 @pytest.mark.usually("groupvit")

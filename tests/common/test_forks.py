@@ -123,7 +123,7 @@ def test_imports_only_go_down():
 
 def test_importing_does_nothing(core_only, tmp_path):
     code = f"""
-import os, random, signal, threading, numpy, torch
+import os, random, signal, threading, numpy, torch, torchvision
 def state():
     switches = torch.get_num_threads(), torch.backends.cudnn.benchmark, torch.is_grad_enabled()
     generators = random.getstate(), str(numpy.random.get_state()), torch.get_rng_state().tolist()
