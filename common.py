@@ -814,6 +814,7 @@ class Compiler:
         self.is_on = on and bool(shutil.which(needed))
         if self.is_on:
             torch._dynamo.config.recompile_limit = 64  # one block serves many sizes
+            torch._dynamo.config.optimize_ddp = False  # it would split blocks at DDP's buckets, and can crash there
         elif on:
             print0(f"compile: {needed} is not installed, so training goes on without")
 
@@ -1170,7 +1171,7 @@ class Run(typing.Generic[ConfigT]):
             self.dtype = choose_precision(self.cfg.precision, self.device)
             cpus = tune_process(self.device, self.cfg.precision)
             # On a CPU the model needs the cores, and loading is a small part of a step.
-            spare_cpus = min(cpus - 1, 16) if self.device.type == "cuda" else cpus // 8
+            spare_cpus = min(cpus - 1, 32) if self.device.type == "cuda" else cpus // 8
             self.workers = spare_cpus if self.cfg.workers == "auto" else self.cfg.workers
             cleanup.push(self._explain_out_of_memory)
             cleanup.callback(_kill_workers)
@@ -1351,6 +1352,11 @@ class Log(MetricLogger):
         self._norms = SmoothedValue(window_size=None)  # of the gradients, since then
         self._skipped_in_a_row = 0
         self._clock = 0.0
+        self._workers = run.workers
+        self._lines = 0
+        self._spent = 0.0  # seconds since the first line
+        self._waited = 0.0  # of those, for data
+        self._has_advised = False
         self._mirrors: list[logs.Writer] = []
         run.describe()
         if is_main_process():
@@ -1418,6 +1424,7 @@ class Log(MetricLogger):
         self.folder.say(f"{place}  {self}  {costs}", show=bool(self._bar.disable))
         self._bar.set_postfix_str(str(self))
         self._report_skipped()
+        self._report_waiting(waited, seconds)
         progress.unreadable.report()
 
     def write_scores(self, scores: Scores, headlines: Headlines) -> None:
@@ -1439,6 +1446,19 @@ class Log(MetricLogger):
             logs.append_row(self.folder.path / "log.jsonl", {"step": step, "epoch": self.progress.epoch, **values})
             for mirror in self._mirrors:
                 mirror(values, step)
+
+    def _report_waiting(self, waited: float, seconds: float) -> None:
+        """Once. The first line does not count, since it covers the loaders' start."""
+        self._lines += 1
+        if self._lines > 1:
+            self._waited += waited
+            self._spent += seconds
+        if not self._has_advised and self._waited > max(self._spent / 2, 2):
+            self._has_advised = True
+            self.folder.say(
+                f"training waits for data {self._waited / self._spent:.0%} of the time: give it more CPUs and workers"
+                f" (now {self._workers}), a local disk, or smaller files; see Feeding a GPU in docs/cluster.md"
+            )
 
     def _report_skipped(self) -> None:
         """Name the steps since the last line that were not finite, and end the run if that persists."""

@@ -257,26 +257,28 @@ class TextLSTM(nn.LSTM):
         super().__init__(cfg.embedding_size, cfg.hidden_size, cfg.layers, bidirectional=bidirectional)
         self.between_layers = nn.Dropout(cfg.dropout)
 
-    def run_layer(self, layer: str, x: Tensor, start: Tensor | None = None) -> Tensor:
-        weights = [getattr(self, f"{name}_{layer}") for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
-        # Cast here, into one buffer as cuDNN wants: autocast would give it fp16, even in bf16 runs with no loss scale.
-        buffer = nn.utils.parameters_to_vector(weights).to(x.dtype)
-        parts = buffer.split([weight.numel() for weight in weights])
-        weights = [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)]
-        cell = x.new_zeros(1, len(x), self.hidden_size)
-        state = cell if start is None else start[None].to(x.dtype)
-        options: dict[str, Any] = {"has_biases": True, "num_layers": 1, "dropout": 0, "bidirectional": False}
-        with common.full_precision(x.device):
-            return torch.lstm(x, (state, cell), weights, train=torch.is_grad_enabled(), batch_first=True, **options)[0]
+    def cast_weights(self) -> dict[str, list[Tensor]]:
+        """By layer and direction, each in one buffer as cuDNN wants. Autocast would give it fp16, even in bf16 runs."""
+        cast = {}
+        ways = ["", "_reverse"] if self.bidirectional else [""]
+        for name in (f"l{layer}{way}" for layer in range(self.num_layers) for way in ways):
+            weights = [getattr(self, f"{kind}_{name}") for kind in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
+            parts = to_autocast_dtype(nn.utils.parameters_to_vector(weights)).split([w.numel() for w in weights])
+            cast[name] = [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)]
+        return cast
 
-    def outputs(self, x: Tensor, is_real: Tensor, start: Tensor | None = None) -> Tensor:
+    def outputs(
+        self, x: Tensor, is_real: Tensor, weights: Mapping[str, list[Tensor]], start: Tensor | None = None
+    ) -> Tensor:
         """(n, L, E) -> the top layer's (n, L, H), or 2H. Every layer begins with the state `start` (n, H), or zeros."""
         x = to_autocast_dtype(x)
+        cell = x.new_zeros(1, len(x), self.hidden_size)
+        state = (cell if start is None else start[None].to(x.dtype), cell)
         for layer in range(self.num_layers):
             inputs = self.between_layers(x) if layer else x
-            x = self.run_layer(f"l{layer}", inputs, start)
+            x = lstm_layer(inputs, state, weights[f"l{layer}"])
             if self.bidirectional:
-                backward = self.run_layer(f"l{layer}_reverse", reverse_texts(inputs, is_real))
+                backward = lstm_layer(reverse_texts(inputs, is_real), state, weights[f"l{layer}_reverse"])
                 x = cat(x, reverse_texts(backward, is_real))
         return x
 
@@ -290,19 +292,26 @@ class TextLSTM(nn.LSTM):
 
     def summarise(self, embed: nn.Embedding, texts: Texts) -> Tensor:
         """The final state of each text, in the shape of `texts.rows`."""
+        weights = self.cast_weights()
         states = []
         for tokens in texts.buckets:
             is_real = tokens != PAD
-            states.append(self.final_state(self.outputs(embed(tokens), is_real), is_real))
+            states.append(self.final_state(self.outputs(embed(tokens), is_real, weights), is_real))
         return take(torch.cat(states), texts.rows)
 
     def read(self, embed: nn.Embedding, tokens: Tensor) -> Text:
         embedded = embed(tokens)
         is_real = tokens != PAD
-        outputs = self.outputs(embedded.flatten(0, 1), is_real.flatten(0, 1))
+        outputs = self.outputs(embedded.flatten(0, 1), is_real.flatten(0, 1), self.cast_weights())
         state = self.final_state(outputs, is_real.flatten(0, 1)).unflatten(0, tokens.shape[:2])
         outputs = torch.where(is_real[..., None], outputs.unflatten(0, tokens.shape[:2]), 0)
         return Text(state.float(), outputs, embedded, is_real)
+
+
+def lstm_layer(x: Tensor, state: tuple[Tensor, Tensor], weights: list[Tensor]) -> Tensor:
+    options: dict[str, Any] = {"has_biases": True, "num_layers": 1, "dropout": 0, "bidirectional": False}
+    with common.full_precision(x.device):  # all is cast already
+        return torch.lstm(x, state, weights, train=torch.is_grad_enabled(), batch_first=True, **options)[0]
 
 
 def reverse_texts(x: Tensor, is_real: Tensor) -> Tensor:
@@ -622,10 +631,12 @@ class Generative(nn.Module):
 
     def forward(self, embed: nn.Embedding, encoded: Tensor, turn: Turn, _: Tensor | None) -> Tensor:
         assert turn.answers
+        weights = self.rnn.cast_weights()
         log_likelihoods = []
         for tokens, rounds in zip(turn.answers.buckets, turn.answers.groups, strict=True):
             targets = tokens[:, 1:]
-            outputs = self.rnn.outputs(embed(tokens[:, :-1]), targets != PAD, take(encoded.flatten(0, 1), rounds))
+            start = take(encoded.flatten(0, 1), rounds)
+            outputs = self.rnn.outputs(embed(tokens[:, :-1]), targets != PAD, weights, start)
             chunks = self.dropout(outputs).flatten(0, 1).split(self.CHUNK)
             losses = [
                 F.cross_entropy(self.words(chunk).float(), wanted, ignore_index=PAD, reduction="none")

@@ -7,6 +7,7 @@ train_data:
   - yfcc14m_shards/yfcc14m-{000000..001888}.tar
 multi_label: 3
 batch_size: 4096
+micro_batch_size: 512  # for cards of 40 GB: one of eight GPUs' share, so that nothing is encoded twice
 epochs: 30
 warmup_epochs: 2
 lr: 1.6e-3

@@ -3,6 +3,7 @@ method: vifi
 shots: 16
 frames: 32
 batch_size: 64
+micro_batch_size: 8  # for cards of 40 GB
 epochs: 50
 warmup_epochs: 5
 lr: 2e-6

@@ -3,6 +3,7 @@
 method: vifi
 frames: 16
 batch_size: 512
+micro_batch_size: 16  # for cards of 40 GB
 epochs: 30
 warmup_epochs: 5
 lr: 2.2e-5

@@ -2,6 +2,7 @@
 method: vifi
 frames: 32
 batch_size: 256
+micro_batch_size: 8  # for cards of 40 GB
 epochs: 10
 warmup_epochs: 5
 lr: 8e-6

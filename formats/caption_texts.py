@@ -58,5 +58,5 @@ def tokenize(text: str, tokenizer: ClipTokenizer, length: int) -> list[int]:
 
 
 def pack_texts(texts: Iterable[list[int]]) -> PackedTexts:
-    """Each up to its first end token."""
-    return packing.pack_texts([tuple(text[: text.index(text[-1]) + 1]) for text in texts], row_length=64)
+    """Each up to its first end token. CLIP's 77 tokens fit any row, and a single row would be compiled apart."""
+    return packing.pack_texts([tuple(text[: text.index(text[-1]) + 1]) for text in texts], row_length=80, min_rows=2)

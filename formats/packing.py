@@ -29,7 +29,7 @@ def rounded_up(count: int) -> int:
     return math.ceil(count / unit) * unit
 
 
-def pack_texts(texts: Sequence[tuple[int, ...]], row_length: int) -> PackedTexts:
+def pack_texts(texts: Sequence[tuple[int, ...]], row_length: int, min_rows: int = 1) -> PackedTexts:
     """Texts lie end to end in sorted order. Each leaves out the prefix that it shares with the one before it."""
     length = row_length if all(len(text) <= row_length for text in texts) else 8 * math.ceil(max(map(len, texts)) / 8)
     rows: list[list[tuple[int, int]]] = [[]]  # of (position, token)
@@ -44,7 +44,7 @@ def pack_texts(texts: Sequence[tuple[int, ...]], row_length: int) -> PackedTexts
         rows[-1] += enumerate(text[shared:], shared)
         places[text] = (len(rows) - 1, len(row_ends[-1]))
         row_ends[-1].append(len(rows[-1]) - 1)
-    for _ in range(rounded_up(len(rows)) - len(rows)):
+    for _ in range(max(rounded_up(len(rows)), min_rows) - len(rows)):
         rows.append([])
         row_ends.append([])
     if len(rows) == 1:

@@ -1,10 +1,14 @@
 """What speed rests on, without timing it: compiled blocks, attention without masks, and copies ahead of use."""
 
+import random
+import re
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import common
+from formats.packing import pack_texts
 from tests.groupvit import support as groupvit_support
 from tests.support import assert_same_run, log, needs_gpu
 from tests.video_clip import support as video_support
@@ -16,22 +20,55 @@ def test_without_a_compiler_a_run_says_so_and_trains(tasks, tmp_path):
     assert_same_run(tmp_path, task.unbroken(ranks=1))
 
 
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.thorough)])
-@pytest.mark.usually("video_clip")
-def test_compiled_blocks_give_the_same_steps(task, tmp_path, backend):
-    """`eager` traces them, and generates no code. The rate is 0, since Adam would make whole steps of rounding."""
-    quiet = {"groupvit": ["drop_path=0"], "visdial": ["dropout_fc=0"]}.get(task.name, [])  # Inductor draws its own
-    opts = ["lr=0", "max_steps=2", *(quiet if backend == "inductor" else [])]
-    sabotage = f"""
+COUNT_GRAPHS = """
 import functools
 torch.compile = functools.partial(torch.compile, backend="{backend}")
-before(common.Run, "__exit__", lambda *_: print("graphs:", torch._dynamo.utils.counters["stats"]["unique_graphs"]))
+counters = torch._dynamo.utils.counters
+before(common.Log, "end_step", lambda _: print("graphs:", counters["stats"]["unique_graphs"], *counters["graph_break"]))
 """
-    job = task.start(tmp_path, *opts, "compile=true", sabotage=sabotage)
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    ("name", "opt"),
+    [
+        ("video_clip", "method=tc_clip"),
+        ("groupvit", "micro_batch_size=8"),
+        pytest.param("video_clip", "method=vifi_prompted", marks=pytest.mark.thorough),
+        ("star", "stacks=1"),
+    ],
+)
+def test_blocks_compile_whole_and_once_and_give_the_same_steps(tasks, tmp_path, name, opt, backend):
+    """`eager` traces them, and generates no code. The rate is 0, since Adam would make whole steps of rounding."""
+    task = tasks(name)
+    noise = ["gumbel=false", "erase=0"] if (name, backend) == ("groupvit", "inductor") else []  # it draws its own
+    opts = [opt, "lr=0", "epochs=9", "eval_every=9", "max_steps=8", *noise]
+    job = task.start(tmp_path, *opts, "compile=true", sabotage=COUNT_GRAPHS.format(backend=backend))
     job.until(lambda: job.step > 1, patience=900)
-    assert "graphs: " in job.end().out and "graphs: 0" not in job.out
+    graphs = re.findall(r"graphs: (.*)", job.end().out)
+    assert len(graphs) == 8 and len(set(graphs[2:])) == 1 and int(graphs[-1]) > 0, graphs
     for compiled, plain in zip(log(tmp_path)[:2], log(task.unbroken(*opts, ranks=1)), strict=False):
         assert [compiled["loss"], compiled["grad_norm"]] == pytest.approx([plain["loss"], plain["grad_norm"]], rel=1e-3)
+
+
+@pytest.mark.thorough
+def test_blocks_that_are_larger_than_ddps_buckets_compile_on_two_ranks(tasks, tmp_path):
+    opts = "width=384", "heads=6", "batch_size=4", "max_steps=2", "compile=true"
+    job = tasks("groupvit").start(tmp_path, *opts, ranks=2, sabotage=COUNT_GRAPHS.format(backend="aot_eager"))
+    assert "paused at step 2" in job.end().out
+
+
+def test_packed_texts_come_in_few_shapes():
+    draws = random.Random(0)
+    batches = [[(1, *draws.choices(range(3, 999), k=draws.randint(5, 20)), 2) for _ in range(1024)] for _ in range(12)]
+    assert len({pack_texts(texts, 64).tokens.shape for texts in batches}) <= 2
+
+
+def test_a_run_that_mostly_waits_for_data_says_so_once(tasks, tmp_path):
+    task = tasks("star")
+    slow = "before(script.FaceCrops, '__getitem__', lambda faces, _: faces.augment and time.sleep(0.1))"
+    assert task.start(tmp_path, "eval_every=9", sabotage=slow).end().out.count("waits for data") == 1
+    assert "waits for data" not in (task.unbroken(ranks=1) / "log.txt").read_text()
 
 
 def image_tower(name, device):

@@ -1,5 +1,8 @@
 """Visual Dialog's code for GPUs. Where that is enough, they run on the CPU or the meta device."""
 
+import copy
+import math
+
 import pytest
 import torch
 
@@ -20,15 +23,14 @@ RECIPES = [*MODELS.values(), ["loss=r3"], ["loss=r4", "encoder=rva"]]
 
 
 def prepared_step(data, opts, device, dtype):
-    """With a fused optimizer: Adamax has none, so the host waits to see whether its step is to be skipped."""
     model, dialogs = tiny_model(data, *opts, device=device)
-    updater = common.Updater(model, torch.optim.Adam(model.parameters(), fused=True), dtype)
+    updater = common.Updater(model, visdial.build_optimizer(model, dialogs.cfg), dtype)
     micro_batches = [common.to_device(micro_batch(dialogs, -1), updater.device)]
     return lambda: visdial.train_step(model, updater, micro_batches, dialogs.cfg, common.MetricLogger())
 
 
 @pytest.mark.parametrize("opts", RECIPES, ids=" ".join)
-def test_the_model_and_the_loss_never_wait_for_the_device(dialogs, opts):
+def test_a_step_never_waits_for_the_device(dialogs, opts):
     take_step = prepared_step(dialogs, opts, "cpu", torch.bfloat16)
     with HostWaits() as waits:
         take_step()
@@ -41,6 +43,27 @@ def test_no_tensor_is_left_on_the_host(dialogs, opts):
     batch = common.to_device(micro_batch(dataset).tensors, torch.device("meta"))
     visdial.compute_losses(model(*batch), batch, model, dataset.cfg)["loss"].backward()
     assert all(parameter.grad.is_meta for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("decay", [0, 0.1])
+def test_adamax_is_pytorchs_but_for_the_steps_that_it_skips(device, decay):
+    torch.manual_seed(0)
+    ours = torch.nn.Linear(5, 3, device=device)
+    theirs = copy.deepcopy(ours)
+    reference = torch.optim.Adamax(theirs.parameters(), 0.1, weight_decay=decay)
+    updater = common.Updater(ours, visdial.Adamax(ours.parameters(), 0.1, weight_decay=decay), torch.float32)
+    for step, x in enumerate(torch.randn(9, 4, 5, device=device)):
+        is_skipped = step in (0, 4)
+        updater.backward(ours(x).square().sum() * (math.inf if is_skipped else 1), 1)
+        updater.step()
+        if not is_skipped:
+            theirs(x).square().sum().backward()
+            reference.step()
+            reference.zero_grad()
+        if step == 6:  # a released checkpoint has PyTorch's state
+            updater.optimizer.load_state_dict(copy.deepcopy(reference.state_dict()))
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
 @needs_gpu

@@ -61,7 +61,9 @@ def test_padded_texts_give_the_outputs_and_gradients_of_packed_ones(texts, kind,
     outputs, (last, _) = rnn(packed, first)
     outputs, _ = pad_packed_sequence(outputs, True, total_length=tokens.shape[1])
     if kind == "from a state":
-        found = [torch.where(tokens[..., None] > 0, rnn.outputs(embed(tokens), tokens > 0, start), 0)]
+        found = [
+            torch.where(tokens[..., None] > 0, rnn.outputs(embed(tokens), tokens > 0, rnn.cast_weights(), start), 0)
+        ]
         expected = [outputs]
     else:
         text = rnn.read(embed, tokens[None])
