@@ -48,15 +48,18 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import reduce_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, default_collate
 from tqdm import tqdm
 
-from formats import logs
+from formats import logs, outputs
+from formats.census import Census
 from formats.checkpoints import CHECKPOINT_FORMAT, is_ours, read_checkpoint
-from formats.config import load_config, write_config
+from formats.config import config_text, load_config
+from formats.dataset_paths import follow_data
 from formats.errors import UserError, as_user_error, notes, require
-from formats.files import ROOT, append_text, atomic_write, write_json, write_text
-from formats.hub import read_pretrained
+from formats.files import ROOT, append_text, atomic_write, to_json, write_json
+from formats.hub import read_pretrained, weights_digest
 from formats.text import read_text
 
 T = TypeVar("T")
@@ -65,7 +68,7 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 SECONDS_BETWEEN_SAVES = 600
 MAX_SKIPPED_IN_A_ROW = 30  # fp16 needs up to 16 to find its loss scale
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 # In the words of Python, CUDA and its libraries, the CPU's allocator, shared memory, and a loader that was killed.
 OUT_OF_MEMORY = (
     r"MemoryError|out of memory|ALLOC_FAILED|can't allocate memory|bad_alloc|/torch_.*No space|by signal: (Killed|Bus)"
@@ -77,6 +80,7 @@ OUT_OF_MEMORY = (
 # Types of keys whose values have limits: the number's type, the limit in words, and its test.
 Count = Annotated[int, "from 1", lambda value: value >= 1]
 Whole = Annotated[int, "from 0", lambda value: value >= 0]
+Seed = Annotated[int, "from 0 to below 2^64", lambda value: 0 <= value < 2**64]
 Amount = Annotated[float, "from 0", lambda value: value >= 0]
 Share = Annotated[float, "from 0 to 1", lambda value: 0 <= value <= 1]
 BelowOne = Annotated[float, "from 0 to below 1", lambda value: 0 <= value < 1]
@@ -91,7 +95,7 @@ class RunConfig:
     micro_batch_size: Count = 32  # the most samples one process holds at once; accumulation follows from it
     epochs: Count = 1  # passes over the training set
     lr: Amount = 1e-3  # peak learning rate
-    seed: Whole = 0  # decides the initial weights, the sample order and the augmentation
+    seed: Seed = 0  # decides the initial weights, the sample order and the augmentation
     ema: bool = False  # keep a moving average of the weights
     fresh: list[str] = dataclasses.field(default_factory=list)  # patterns of tensors not to take from --weights
     max_unreadable: Share = 0.02  # share of the training samples that may be missing or broken; they are resampled
@@ -100,6 +104,7 @@ class RunConfig:
     device: Literal["auto", "cpu", "cuda"] = "auto"  # auto: cuda where there is a GPU
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # auto: bf16 where native, fp16 on older GPUs
     compile: bool | Literal["auto"] = "auto"  # torch.compile for the @compiled blocks, in training; auto: off
+    timeout_minutes: Count | None = None  # for which a process waits for the others; default: 10 on GPUs, else 30
     log_every: Count = 20  # steps between log lines
     save_every: Count = 1000  # steps between numbered checkpoints; last.pt is also saved every 10 minutes
     eval_every: Count = 1  # epochs between evaluations
@@ -108,6 +113,20 @@ class RunConfig:
     wandb: bool = False  # mirror the log in Weights & Biases
 
     is_pretrained = False  # no key: whether the script has a model to score without --weights, which may be a hub id
+
+    @staticmethod
+    def model_keys() -> set[str]:
+        """Those that scoring takes from our checkpoint, whatever the --config."""
+        return set()
+
+    @staticmethod
+    def data_keys() -> set[str]:
+        """Those that name a dataset's files."""
+        return set()
+
+    def default_weights(self) -> str:
+        """What training starts from without --weights, if anything."""
+        return ""
 
     def free_keys(self) -> set[str]:
         """Those that may change on resuming. Every other key is the recipe."""
@@ -150,9 +169,7 @@ def first_host(hosts: str) -> str:
 
 def detect_launch(env: Mapping[str, str]) -> Launch:
     """Who started this process. The order matters: torchrun's and mpirun's workers inherit SLURM's variables."""
-    if "RANK" in env and "WORLD_SIZE" in env:
-        launch = Launch(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)))
-    elif "OMPI_COMM_WORLD_RANK" in env:
+    if "OMPI_COMM_WORLD_RANK" in env:
         rank, size, local_rank = (int(env[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE", "LOCAL_RANK"))
         one_node = int(env.get("OMPI_COMM_WORLD_LOCAL_SIZE", size)) == size
         require(one_node or "MASTER_ADDR" in env, "mpirun over several nodes needs -x MASTER_ADDR=<rank 0's host>")
@@ -165,6 +182,10 @@ def detect_launch(env: Mapping[str, str]) -> Launch:
         launch = Launch(rank, size, local_rank, first_host(env["SLURM_STEP_NODELIST"]), port)
     else:
         launch = Launch()
+    # Job scripts often export these two themselves, and then srun still knows the local rank and the host.
+    if "RANK" in env and "WORLD_SIZE" in env and ("LOCAL_RANK" in env or int(env["WORLD_SIZE"]) != launch.world_size):
+        local_rank = int(env.get("LOCAL_RANK", launch.local_rank))
+        launch = launch._replace(rank=int(env["RANK"]), world_size=int(env["WORLD_SIZE"]), local_rank=local_rank)
     address = env.get("MASTER_ADDR", launch.address)
     return launch._replace(address=address, port=int(env.get("MASTER_PORT", launch.port)))
 
@@ -264,15 +285,28 @@ class Peers:
         self._watcher.join()
 
 
-def init_distributed(device_type: str = "auto", peers: Peers | None = None) -> torch.device:
-    """Select this process's device and, when there are several processes, join them."""
+def choose_device(device_type: str, launch: Launch) -> torch.device:
+    """`auto` takes the CPU only if this process was given no GPU, not if PyTorch fails to use one."""
+    given = os.environ.get("CUDA_VISIBLE_DEVICES", os.environ.get("SLURM_JOB_GPUS", ""))
+    has_gpu = torch.cuda.device_count() or re.match(r"\d|GPU-|MIG-", given)  # the count needs no working driver
+    if device_type == "cpu" or (device_type == "auto" and not has_gpu):
+        return torch.device("cpu")
+    build = f"PyTorch {torch.__version__}, built for CUDA {torch.version.cuda}"
+    fix = "install a build that suits the card and the driver (see nvidia-smi and pytorch.org), or give device=cpu"
+    require(torch.cuda.is_available(), f"device: {build}, finds no GPU that it can use; {fix}")
+    device = torch.device("cuda", gpu_index(launch, torch.cuda.device_count(), os.environ))
+    major, minor = torch.cuda.get_device_capability(device)
+    oldest = min(map(int, re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))), default=0)
+    require(10 * major + minor >= oldest, f"device: {build}, has no kernels for {device_name(device)}; {fix}")
+    torch.cuda.set_device(device)
+    return device
+
+
+def init_distributed(device_type: str = "auto", peers: Peers | None = None, minutes: int | None = None) -> torch.device:
+    """Select this process's device and, when there are several processes, join them. They wait so many `minutes`."""
     peers = peers or Peers(detect_launch(os.environ))
     launch = peers.launch
-    device = torch.device("cpu")
-    if device_type == "cuda" or (device_type == "auto" and torch.cuda.is_available()):
-        require(torch.cuda.is_available(), "device: cuda was asked for, but PyTorch finds no GPU")
-        device = torch.device("cuda", gpu_index(launch, torch.cuda.device_count(), os.environ))
-        torch.cuda.set_device(device)
+    device = choose_device(device_type, launch)
     if launch.world_size > 1:
         # Imported later, as optimizers do, its default arguments would keep the group alive for good. The group's
         # threads would then outlive the interpreter, and now and then abort a finished run.
@@ -280,6 +314,7 @@ def init_distributed(device_type: str = "auto", peers: Peers | None = None) -> t
         options: dict[str, Any] = (
             {"backend": "nccl", "device_id": device} if device.type == "cuda" else {"backend": "gloo"}
         )
+        options["timeout"] = timedelta(minutes=minutes) if minutes else None
         dist.init_process_group(store=peers.store, rank=launch.rank, world_size=launch.world_size, **options)
     return device
 
@@ -323,7 +358,7 @@ def print0(text: str) -> None:
         try:
             tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
             sys.stdout.flush()
-        except BrokenPipeError:  # Ctrl-C also ends the `| tee` behind a run, which has yet to save
+        except OSError:  # Ctrl-C ends the `| tee` behind a run, and a hang-up its terminal, before it has saved
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -391,7 +426,7 @@ def all_gather(rows: Tensor, counts: Sequence[int] | None = None) -> Tensor:
 
 
 class StopSignals:
-    """TERM, INT and USR1 end the run at once, unless they are deferred because there are steps to save."""
+    """TERM, INT, HUP and USR1 end the run at once, unless they are deferred because there are steps to save."""
 
     def __init__(self, peers: Peers, requeues: bool) -> None:
         self.peers = peers
@@ -429,7 +464,8 @@ class StopSignals:
     @contextlib.contextmanager
     def handled(self) -> Iterator[None]:
         for number in STOP_SIGNALS:
-            signal.signal(number, self._catch)
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, self._catch)
         try:
             yield
             if self._agreed:
@@ -982,6 +1018,7 @@ class Spec(typing.Generic[ConfigT]):
     training: bool = False
     resuming: bool = False
     started_from: str | None = None  # the --weights of the run's first launch
+    started_digest: str | None = None  # a hash of those, or of the backbone, if they are on this disk
 
     @property
     def fresh(self) -> list[str]:
@@ -993,9 +1030,9 @@ class Spec(typing.Generic[ConfigT]):
         is_average = self.checkpoint.get("best_for", "").startswith("ema_") and not self.resuming
         return self.checkpoint | {"model": self.checkpoint["ema"]} if is_average else self.checkpoint
 
-    def weights_saw_data(self) -> bool:
-        """Whether the weights were trained on this launch's `data` folder."""
-        return self.checkpoint.get("data_path") == str(self.cfg.data_path.resolve())
+    def census(self) -> Census:
+        saved = self.checkpoint if is_ours(self.checkpoint) else {}
+        return Census(self.cfg.data_path, saved, self.training, self.resuming)
 
     def require_as_trained(self, *keys: str) -> None:
         """If the weights are ours, these keys must have the values that they were trained with."""
@@ -1007,11 +1044,39 @@ class Spec(typing.Generic[ConfigT]):
     def require_same_run(self, checkpoint: Mapping[str, Any], path: Path | None) -> None:
         require(is_ours(checkpoint), f"{path}: not one of our runs; choose another --output")
         defaults = vars(type(self.cfg)())  # for keys that were added since
-        then = defaults | checkpoint["config"] | {"--weights": checkpoint["started_from"]}
-        now = vars(self.cfg) | {"--weights": self.started_from}
-        changed = [key for key in then if key not in self.cfg.free_keys() and then[key] != now.get(key)]
+        then = defaults | checkpoint["config"]
+        now = vars(self.cfg)
+        free = self.cfg.free_keys() | (self.cfg.data_keys() if "digests" in checkpoint else set())  # Progress checks
+        changed = [key for key in then if key not in free and then[key] != now.get(key)]
         listed = ", ".join(f"{key} ({then[key]!s:.60} -> {now.get(key)!s:.60})" for key in changed)
         require(not changed, f"{path} is from a run with another {listed}; give this run its own --output")
+
+    def require_same_start(self, checkpoint: Mapping[str, Any], path: Path | None) -> None:
+        """By the weights' content; where that is unknown, by their path, or their name if they have moved."""
+        then = checkpoint["started_from"] or ""
+        now = self.started_from or ""
+        if self.started_digest and checkpoint.get("started_digest"):
+            is_same = self.started_digest == checkpoint["started_digest"]
+        else:
+            is_same = then == now or (Path(then).name == Path(now).name and not os.path.exists(then))
+        other = f"other weights than {f'--weights {now}' if now else self.cfg.default_weights() or 'none'}"
+        require(is_same, f"{path} started from {other}; give this run its own --output, or only --resume {path}")
+
+
+def _follow_data(schema: type[RunConfig], checkpoint: Mapping[str, Any], opts: Sequence[str]) -> dict[str, Any]:
+    """Our checkpoint's config. With a new `data`, its dataset's files are those in there, or are looked for anew."""
+    saved = dict(checkpoint["config"])
+    given = dict(opt.partition("=")[::2] for opt in opts)
+    old = Path(checkpoint["data_path"])
+    new = Path(given.get("data", old)).expanduser()
+    for key in sorted(schema.data_keys() - given.keys()):
+        default = getattr(schema(), key)
+        if new.resolve() != old and saved.get(key) and saved[key] != default:
+            moved = follow_data(saved[key], old, new)
+            if not moved:
+                notes.warning(f"{key}: the checkpoint's {saved[key]!s:.60} is not in {new}, so it is not used")
+            saved[key] = moved or default
+    return saved
 
 
 def read_spec(
@@ -1029,12 +1094,16 @@ def read_spec(
     saved = checkpoint["config"] if is_ours(checkpoint) else {}
     require(saved or not resuming, f"{path}: not one of our runs; start from it with --weights")
     require(saved or config, "--config is needed, unless --weights or --resume is one of our checkpoints")
-    if resuming or not config:
-        unknown = ", ".join(sorted(saved.keys() - typing.get_type_hints(schema))[:3])
-        require(not unknown, f"{path}: is another script's, with keys such as {unknown}")
+    unknown = ", ".join(sorted(saved.keys() - typing.get_type_hints(schema))[:3])
+    require(not unknown or (config and not resuming), f"{path}: is another script's, with keys such as {unknown}")
+    if not (config or resuming):
+        saved = _follow_data(schema, checkpoint, opts)
     dropped = LAUNCH_KEYS if resuming else LAUNCH_KEYS | {"fresh"}  # what started anew then has been trained since
-    cfg = load_config(schema, config, opts, {key: value for key, value in saved.items() if key not in dropped})
-    return Spec(cfg, path, checkpoint, training, resuming, checkpoint.get("started_from"))
+    saved = {key: value for key, value in saved.items() if key not in dropped}
+    cfg = load_config(schema, config, opts, saved, inherited=() if training or unknown else schema.model_keys())
+    if resuming and not any(opt.startswith("keep=") for opt in opts):  # or forgetting it would delete checkpoints
+        cfg.keep = max(cfg.keep, saved["keep"])
+    return Spec(cfg, path, checkpoint, training, resuming, checkpoint.get("started_from") if resuming else None)
 
 
 def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object, fresh: Sequence[str] = ()) -> None:
@@ -1080,12 +1149,43 @@ class Folder:
                 raise UserError(f"{self.path}: another run is training here; choose another --output") from None
             except OSError as error:
                 print0(f"{self.path} cannot be locked ({error.strerror}): start no second run in it")
-            present = [path for name in ("last.pt", "best_*.pt", "step_*.pt") for path in self.path.glob(name)]
-            if present and present[0] != spec.weights:
-                spec.require_same_run(read_checkpoint(present[0]), present[0])
+            if spec.resuming:
+                spec.require_same_start(spec.checkpoint, spec.weights)
+                spec.started_digest = spec.checkpoint.get("started_digest") or spec.started_digest
+            for path in self.checkpoints()[:1]:
+                if path != spec.weights:
+                    present = read_checkpoint(path, lazily=True)
+                    spec.require_same_run(present, path)
+                    spec.require_same_start(present, path)
+                    digests = [checkpoint.get("digests") for checkpoint in (present, spec.checkpoint)]
+                    is_same = None in digests or digests[0] == digests[1]
+                    require(is_same, f"{path} is from a run on other data; give this run its own --output")
             for partial in self.path.glob(".*.pt.partial"):
                 partial.unlink()
             yield
+
+    def checkpoints(self) -> list[Path]:
+        return [path for name in ("last.pt", "best_*.pt", "step_*.pt") for path in sorted(self.path.glob(name))]
+
+    def holds_run(self) -> bool:
+        return (self.path / "log.jsonl").exists() or (self.path / "last.pt").exists()
+
+    def newest_checkpoint(self) -> Path | None:
+        """For a run that lacks last.pt. If continuing from there would drop logged steps, the user must say so."""
+        steps = {}
+        for path in self.checkpoints():
+            checkpoint = read_checkpoint(path, lazily=True)
+            require(is_ours(checkpoint), f"{path}: not one of our runs; choose another --output")
+            steps[path] = checkpoint["step"]
+        if not steps:
+            return None
+        newest = max(steps, key=steps.__getitem__)
+        log = self.path / "log.jsonl"
+        logged = max((row["step"] for row in logs.read_log(log)), default=0) if log.exists() else 0
+        lost = f"{self.path} holds a run that reached step {logged}, but no last.pt"
+        readings = f"to continue from step {steps[newest]} give --resume {newest}, and to start anew another --output"
+        require(logged <= steps[newest], f"{lost}; {readings}")
+        return newest
 
     def say(self, line: str, show: bool = True) -> None:
         """Print a line, and add it to log.txt."""
@@ -1094,24 +1194,35 @@ class Folder:
         if is_main_process():
             append_text(self.path / "log.txt", line + "\n")
 
-    def copy_code(self, script: Path) -> None:
-        sources = {path.name: path for path in (script, Path(__file__))}
-        sources |= {path.relative_to(ROOT).as_posix(): path for path in ROOT.glob("formats/**/*.py")}
-        for name, source in sources.items():
-            target = self.path / name
-            if target.resolve() != source.resolve():
-                with as_user_error(target.parent, OSError):
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                write_text(target, read_text(source))
-
     def write_metrics(self, scores: Mapping[str, float]) -> None:
+        """Of --eval. Other scores that are there get another name."""
+        path = self.path / "metrics.json"
         if is_main_process():
-            write_json(self.path / "metrics.json", scores)
+            if path.exists() and read_text(path) != to_json(scores, indent=1):
+                outputs.set_aside(path)
+            write_json(path, scores)
 
-    def write_predictions(self, predictions: Sequence[Mapping[str, Any]]) -> None:
-        if is_main_process():
-            write_json(self.path / "predictions.json", predictions)
-            print0(f"wrote predictions.json in {self.path}")
+    def inputs(self, paths: Sequence[Path], list_folder: Callable[[Path], list[Path]]) -> list[Path]:
+        """For --predict: each file, and those in each folder but for the pictures of an earlier --predict."""
+        earlier = {path.resolve() for path in outputs.earlier_predictions(self.path)}
+        files = []
+        for path in paths:
+            files += [file for file in list_folder(path) if file.resolve() not in earlier] if path.is_dir() else [path]
+        require(files, f"--predict: {paths[0]} holds nothing that this script reads")
+        return files
+
+    def write_predictions(self, rows: Sequence[Mapping[str, Any]], beside: Iterable[Path] = ()) -> None:
+        """Replace the last --predict's results by these rows and the files `beside` them. Any `error` ends the run."""
+        if not is_main_process():
+            return
+        current = {*beside, *outputs.files_named(rows, self.path), *(Path(row["file"]) for row in rows)}
+        stale = set(map(Path.resolve, outputs.earlier_predictions(self.path))) - set(map(Path.resolve, current))
+        write_json(self.path / "predictions.json", rows)
+        for path in stale:
+            path.unlink()
+        print0(f"wrote predictions.json in {self.path}")
+        if errors := [row["error"] for row in rows if "error" in row]:
+            raise UserError(f"{errors[0]} ({len(errors)} of {len(rows)} inputs failed; predictions.json has the rest)")
 
     def picture_path(self, kind: str, number: int, source: Path) -> Path:
         """For the input of that number to --predict."""
@@ -1121,8 +1232,8 @@ class Folder:
 def read_flags(schema: type[ConfigT], args: argparse.Namespace) -> tuple[Spec[ConfigT], Folder]:
     """From the flags that every script has: --config, --opts, --output, --weights, --resume, --eval and --predict."""
     training = not (args.eval or args.predict)
-    for path in args.predict or ():
-        require(os.path.exists(path), f"{path}: no such file")
+    if args.predict:
+        require(any(map(os.path.exists, args.predict)), f"{args.predict[0]}: no such file")
     require(args.config or args.resume or args.weights or args.output, "give --config FILE; --help lists the options")
     if args.output or args.config:
         output = args.output or Path("runs", args.config.stem)
@@ -1132,12 +1243,14 @@ def read_flags(schema: type[ConfigT], args: argparse.Namespace) -> tuple[Spec[Co
     # A launcher that repeats the command must not rewind to the same --resume each time.
     is_restart = any(os.environ.get(f"{name}_RESTART_COUNT", "0") != "0" for name in ("SLURM", "TORCHELASTIC"))
     resume = last if last.exists() and (not args.resume or (is_restart and training)) else args.resume
+    if training and not resume:
+        resume = Folder(output).newest_checkpoint()
     resuming = bool(training and resume)
     weights = resume if resuming else args.weights or resume
     no_weights = f"there are no weights to use: give --weights FILE ({last} is absent)"
     require(training or weights or schema.is_pretrained, no_weights)
-    if weights and args.eval and not args.output and last.exists():  # the run there keeps its metrics.json
-        output /= f"eval_{weights.stem}"
+    if args.eval and Folder(output).holds_run():  # which keeps its metrics.json
+        output /= f"eval_{weights.stem if weights else 'backbone'}"
     spec = read_spec(schema, weights, args.config, args.opts, training, resuming)
     if args.weights:  # a hub id stays as it is
         spec.started_from = str(args.weights.resolve() if args.weights.exists() else args.weights)
@@ -1156,6 +1269,8 @@ class Run(typing.Generic[ConfigT]):
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as cleanup:
+            if sys.stdout is None:  # the shell has closed it
+                cleanup.enter_context(contextlib.redirect_stdout(cleanup.enter_context(open(os.devnull, "w"))))
             for number in STOP_SIGNALS:
                 cleanup.callback(signal.signal, number, signal.getsignal(number))
             if "TORCHELASTIC_RUN_ID" in os.environ:  # or a killed torchrun would leave its ranks training
@@ -1165,9 +1280,12 @@ class Run(typing.Generic[ConfigT]):
             requeues = "SLURM_JOB_ID" in os.environ and not (self._args.eval or self._args.predict)
             self.signals = StopSignals(self.peers, requeues)
             cleanup.enter_context(self.signals.handled())
+            notes.addHandler(handler := _PrintOnce(logging.NOTSET if self.peers.launch.rank == 0 else logging.ERROR))
+            cleanup.callback(notes.removeHandler, handler)
             self.spec, self.folder = read_flags(self._schema, self._args)
             self.cfg = self.spec.cfg
-            self.device = init_distributed(self.cfg.device, self.peers)
+            self.census = self.spec.census()
+            self.device = init_distributed(self.cfg.device, self.peers, self.cfg.timeout_minutes)
             self.dtype = choose_precision(self.cfg.precision, self.device)
             cpus = tune_process(self.device, self.cfg.precision)
             # On a CPU the model needs the cores, and loading is a small part of a step.
@@ -1176,13 +1294,13 @@ class Run(typing.Generic[ConfigT]):
             cleanup.push(self._explain_out_of_memory)
             cleanup.callback(_kill_workers)
             cleanup.enter_context(reraise_unraisable())
-            notes.addHandler(handler := _PrintOnce())
-            cleanup.callback(notes.removeHandler, handler)
             if is_main_process():
                 with as_user_error(self.folder.path, OSError):
                     self.folder.path.mkdir(parents=True, exist_ok=True)
                     require(os.access(self.folder.path, os.W_OK), f"{self.folder.path}: cannot be written to")
                     if self.spec.training:
+                        start = self._args.weights or ("" if self._args.resume else self.cfg.default_weights())
+                        self.spec.started_digest = weights_digest(str(start))
                         cleanup.enter_context(self.folder.claimed(self.spec))
             torch.manual_seed(self.cfg.seed)
             self.cleanup = cleanup.pop_all()
@@ -1200,8 +1318,8 @@ class Run(typing.Generic[ConfigT]):
             raise UserError(f"out of memory{place}; lower {sizes}. {found[0]:.200}")
 
     def describe(self) -> None:
-        """Write down what ran. Scoring leaves a training run's description alone."""
-        if not is_main_process() or (not self.spec.training and (self.folder.path / "log.jsonl").exists()):
+        """Write down what ran."""
+        if not is_main_process():
             return
         git = ["git", "-C", str(self.script.parent), "describe", "--always", "--dirty"]
         environment = {
@@ -1216,9 +1334,17 @@ class Run(typing.Generic[ConfigT]):
             "workers": self.workers,
             "precision": str(self.dtype),
         }
-        write_json(self.folder.path / "environment.json", environment)
-        write_config(self.folder.path / "config.yml", self.cfg)
-        self.folder.copy_code(self.script)
+        sources = {path.name: path for path in (self.script, Path(__file__))}
+        sources |= {path.relative_to(ROOT).as_posix(): path for path in ROOT.glob("formats/**/*.py")}
+        texts = {"environment.json": to_json(environment, indent=1), "config.yml": config_text(self.cfg)}
+        outputs.write_copies(self.folder.path, texts | {name: read_text(path) for name, path in sources.items()})
+
+    @property
+    def continues_last(self) -> bool:
+        """Whether this launch goes on from its own folder's last.pt, and so replaces no other work there."""
+        return (
+            self.spec.resuming and Path(self.spec.weights or "").resolve() == (self.folder.path / "last.pt").resolve()
+        )
 
     def seed_step(self, step: int) -> None:
         """Each step is seeded afresh, so that a checkpoint needs no generator states and suits any number of ranks."""
@@ -1268,7 +1394,7 @@ class Unreadable:
     """The training samples that cannot be read."""
 
     run: Run
-    samples: int  # in the dataset
+    dataset: Any
     missing: int  # listed, but already left out of the dataset
     reasons: dict[int, str]  # by index; of all ranks, up to the last report
     new: dict[int, str] = dataclasses.field(default_factory=dict)  # what this rank has found since
@@ -1280,25 +1406,36 @@ class Unreadable:
                 self.run.folder.say(f"unreadable, and resampled ({len(self.reasons)} so far): {reason}")
         self.new.clear()
 
+    def __post_init__(self) -> None:
+        self._from_checkpoint = list(self.reasons)
+
     def require_few(self) -> None:
-        count = self.missing + len(self.reasons)
-        listed = self.missing + self.samples
-        if count > self.run.cfg.most_unreadable(listed):
+        listed = self.missing + len(self.dataset)
+        allowed = self.run.cfg.most_unreadable(listed) - self.missing
+        while len(self.reasons) > allowed and self._from_checkpoint:  # they may have been repaired since
+            index = self._from_checkpoint.pop()
+            with contextlib.suppress(UserError):
+                self.dataset[index]
+                del self.reasons[index]
+        if len(self.reasons) > allowed:
+            count = f"{self.missing + len(self.reasons)} of {listed}"
             example = f", such as {next(reversed(self.reasons.values()))}" if self.reasons else ""
-            raise UserError(
-                f"max_unreadable is passed: {count} of {listed} training samples are missing or broken{example}"
-            )
+            raise UserError(f"max_unreadable is passed: {count} training samples are missing or broken{example}")
 
 
 class Progress:
     """Where training stands, and what is due there. The loop itself counts `step`."""
 
-    def __init__(self, run: Run, order: Order, missing: int = 0) -> None:
+    def __init__(self, run: Run, order: Order, dataset: Any, missing: int = 0) -> None:
         self.cfg = run.cfg
         self.order = order
         saved = run.spec.checkpoint if run.spec.resuming else {}
         then = saved.get("samples", order.samples)
         require(then == order.samples, f"data: {order.samples} training samples, but {run.spec.weights} had {then}")
+        for kind, digest in saved.get("digests", {}).items():
+            other = f"the {kind} set's names or labels are not those of {run.spec.weights}"
+            advice = "restore them, or start from it with --weights and another --output"
+            require(digest == run.census.digests[kind], f"data: {other}; {advice}")
         self.step: int = saved.get("step", 0)  # optimizer steps taken
         self.scored_step: int = saved.get("scored_step", -1)
         self.best: dict[str, float] = saved.get("best", {})
@@ -1307,7 +1444,7 @@ class Progress:
         self.last_step = max(self.step, min(self.total_steps, pause))  # of this launch
         views = set(gather_objects((self.step, order.samples)))
         require(len(views) == 1, f"the ranks see other files, with (step, samples) {views}: share data and --output")
-        self.unreadable = Unreadable(run, order.samples, missing, saved.get("unreadable", {}))
+        self.unreadable = Unreadable(run, dataset, missing, saved.get("unreadable", {}))
         self.unreadable.require_few()
 
     @property
@@ -1360,12 +1497,12 @@ class Log(MetricLogger):
         self._mirrors: list[logs.Writer] = []
         run.describe()
         if is_main_process():
-            logs.rewind_log(self.folder.path / "log.jsonl", progress.step, progress.scored_step)
+            logs.rewind_log(self.folder.path / "log.jsonl", progress.step, progress.scored_step, not run.continues_last)
             if run.cfg.tensorboard:
                 board = logs.tensorboard_writer(self.folder.path / "tensorboard", progress.step + 1)
                 self._mirrors.append(run.cleanup.enter_context(board))
             if run.cfg.wandb:
-                wandb = logs.wandb_writer(self.folder.path, run.script.stem, vars(run.cfg))
+                wandb = logs.wandb_writer(self.folder.path, run.spec.resuming, run.script.stem, vars(run.cfg))
                 self._mirrors.append(run.cleanup.enter_context(wandb))
         self.folder.say(
             f"{self.folder.path}: {'resuming' if run.spec.resuming else 'starting'} at step {progress.step} of"
@@ -1497,11 +1634,18 @@ class Checkpoints:
         self._saved_step = progress.step
         self._saved_scored_step = progress.scored_step
         self._saved_at = time.monotonic()
+        self._rewarm: list[float] = []  # after `epochs` was raised: the first and last step, and the rate's first share
+        self._has_read_best = False
         if run.spec.resuming:
             self._restore(run.spec.checkpoint)
         run.spec.checkpoint.clear()  # frees its memory
         if is_main_process() and progress.steps_left:
             self._require_room()
+        if is_main_process() and not run.continues_last:
+            for path in [*run.folder.path.glob("last.pt"), *run.folder.path.glob("metrics.json")]:
+                outputs.set_aside(path)
+            if run.spec.resuming:
+                self._write("last.pt")
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
         for key, model in self.models.items():
@@ -1509,10 +1653,27 @@ class Checkpoints:
         self.updater.load_state_dict(saved["updater"])
         scheduler = self.scheduler
         scheduler.load_state_dict(scheduler.state_dict() | saved.get("scheduler", {"last_epoch": saved["step"]}))
-        if isinstance(scheduler, LambdaLR):  # the saved rates may be those of other `epochs`, or of the step before
-            groups = scheduler.optimizer.param_groups
-            for group, base, factor in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
-                group["lr"] = base * factor(scheduler.last_epoch)
+        if isinstance(scheduler, LambdaLR):
+            self._restore_rates(scheduler, saved)
+
+    def _restore_rates(self, scheduler: LambdaLR, saved: Mapping[str, Any]) -> None:
+        """From the schedule, which more `epochs` stretch. Its rate may then be far higher, so it is warmed up to."""
+        step = self.progress.step
+        groups = scheduler.optimizer.param_groups
+        self._rewarm = saved.get("rewarm", [])
+        scheduled = scheduler.base_lrs[0] * scheduler.lr_lambdas[0](step)
+        if saved["config"]["epochs"] != self.run.cfg.epochs and scheduled > groups[0]["lr"] and step:
+            length = min(max(self.progress.order.steps_per_epoch, 100), (self.progress.total_steps - step) / 2)
+            self._rewarm = [step, step + max(length, 1), max(groups[0]["lr"] / scheduled, 1e-3)]
+        if self._rewarm:
+            first, last, share = self._rewarm
+
+            def warmed(factor: Callable[[int], float], step: int) -> float:
+                return factor(step) * share ** max((last - step) / (last - first), 0)
+
+            scheduler.lr_lambdas = [functools.partial(warmed, factor) for factor in scheduler.lr_lambdas]
+        for group, base, factor in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
+            group["lr"] = base * factor(step)
 
     def _require_room(self) -> None:
         """For last.pt, its successor while that is written, one best and the numbered ones. Quotas are not seen."""
@@ -1560,6 +1721,10 @@ class Checkpoints:
         winners = []
         for sign, headlines in ((1, lowest), (-1, highest)):
             for names in _scored_headlines(scores, headlines):
+                path = self.run.folder.path / f"best_{names[0]}.pt"
+                if is_main_process() and not self._has_read_best and path.exists():  # it may be of a later step
+                    on_disk = read_checkpoint(path, lazily=True)["best"]
+                    progress.best |= {key: on_disk[key] for name in names if (key := f"best_{name}") in on_disk}
                 best = progress.best.get(f"best_{names[0]}", sign * math.inf)
                 if progress.evaluation_scheduled() and sign * values[names[0]] < sign * best:
                     progress.best |= {f"best_{name}": values[name] for name in names}
@@ -1567,8 +1732,9 @@ class Checkpoints:
                 elif math.isinf(best):  # a pause must not change the result, so it counts only until there is a best
                     winners.append(names[0])
         progress.scored_step = progress.step
-        self.run.folder.write_metrics(values | progress.best)
+        self._has_read_best = True
         if is_main_process():
+            write_json(self.run.folder.path / "metrics.json", values | progress.best)
             for name in winners:
                 self._write(f"best_{name}.pt", best_for=name)
 
@@ -1583,6 +1749,9 @@ class Checkpoints:
             "samples": progress.order.samples,
             "data_path": str(self.run.cfg.data_path.resolve()),
             "started_from": self.run.spec.started_from,
+            "started_digest": self.run.spec.started_digest,
+            **self.run.census.state_dict(),
+            "rewarm": self._rewarm,
             "unreadable": progress.unreadable.reasons,
             "updater": self.updater.state_dict(),
             "scheduler": self.scheduler.state_dict(),
@@ -1595,4 +1764,4 @@ class Checkpoints:
                 problem = f"{overflowed[0]} is not finite, so nothing is saved; try a lower lr"
                 raise UserError(f"step {progress.step}: {problem}")
         with atomic_write(self.run.folder.path / name) as file:
-            torch.save(checkpoint, file)
+            torch.save(tree_map_only(Tensor, Tensor.cpu, checkpoint), file)  # so that it opens without a GPU

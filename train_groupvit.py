@@ -36,12 +36,13 @@ from common import Amount, BelowOne, Count, Share, Whole, print0
 from formats import captions, class_sets, dataset_paths, groupvit_weights, mask_pictures, masks, rand_augment, shards
 from formats.caption_texts import content_words, load_templates, pack_texts, tokenize
 from formats.config import describe_keys
-from formats.errors import require
+from formats.errors import UserError, require
 from formats.files import CONFIGS
-from formats.images import write_image
+from formats.images import list_images, write_image
+from formats.labels import read_class_arguments
 from formats.packing import PackedTexts
 from formats.resizing import centre_crop, enlarged_argmax, resize_like_opencv, resize_like_pillow
-from formats.samples import read_photo
+from formats.samples import Box, Photo
 from formats.text import read_templates
 from formats.tokenizer import ClipTokenizer, load_tokenizer
 
@@ -120,6 +121,15 @@ class Config(common.RunConfig):
         stages_match = len(self.depths) - 1 == len(self.group_tokens) == len(self.groups) > 0
         require(stages_match, "group_tokens and groups: expected one number for each of the depths but the last")
 
+    @staticmethod
+    def model_keys() -> set[str]:
+        image = {"image_size", "patch", "position_grid", "width", "heads", "depths", "group_tokens", "groups"}
+        return image | {"text_width", "text_heads", "text_depth", "text_length", "projector_width", "embedding_size"}
+
+    @staticmethod
+    def data_keys() -> set[str]:
+        return {"train_data", "classification", "segmentation", "retrieval", "class_names", "mask_names"}
+
     def free_keys(self) -> set[str]:
         return super().free_keys() | {"tokenizer", "index_folder"}
 
@@ -136,12 +146,20 @@ def make_prompts(caption: str, templates: Sequence[str], count: int) -> list[str
     return prompts + [caption] * (count - len(prompts))
 
 
-def augment(image: Image.Image, cfg: Config) -> tuple[np.ndarray, np.ndarray]:
-    """Pixels (H, W, 3), and the box (top, left, height, width) that is to be erased once they are normalised."""
+def random_crop(photo: Photo, cfg: Config) -> Image.Image:
     aspects = [factor * cfg.image_size[1] / cfg.image_size[0] for factor in (3 / 4, 4 / 3)]
-    top, left, height, width = RandomResizedCrop.get_params(image, [cfg.min_crop_area, 1], aspects)
-    image = image.crop((left, top, left + max(width, 1), top + max(height, 1)))
-    image = resize_like_pillow(image, *cfg.image_size)
+
+    def draw_box(*size: int) -> Box:
+        shape = torch.empty(0, *size[::-1])
+        top, left, height, width = RandomResizedCrop.get_params(shape, [cfg.min_crop_area, 1], aspects)
+        return left, top, left + max(width, 1), top + max(height, 1)
+
+    return photo.read_crop(draw_box, cfg.image_size)
+
+
+def augment(crop: Image.Image, cfg: Config) -> tuple[np.ndarray, np.ndarray]:
+    """Pixels (H, W, 3), and the box (top, left, height, width) that is to be erased once they are normalised."""
+    image = resize_like_pillow(crop, *cfg.image_size)
     if cfg.mirror and random.random() < 0.5:
         image = ImageOps.mirror(image)
     for operation in random.choices(list(rand_augment.OPERATIONS.values()), k=cfg.rand_augment):
@@ -187,9 +205,9 @@ class TrainingPairs:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray, list[list[int]]]:
-        image, (caption,), _ = self.samples[index]
+        photo, (caption,), _ = self.samples[index]
         texts = [caption, *make_prompts(caption, self.templates, self.cfg.multi_label)]
-        pixels, erased = augment(image, self.cfg)
+        pixels, erased = augment(random_crop(photo, self.cfg), self.cfg)
         return pixels, erased, [tokenize(text, self.tokenizer, self.cfg.text_length) for text in texts]
 
     @staticmethod
@@ -218,11 +236,6 @@ def open_shards(run: common.Run[Config], paths: Sequence[Path], suffixes: tuple[
     return found
 
 
-def read_pairs(run: common.Run[Config], paths: Sequence[Path], split: str) -> Any:
-    indexed = open_shards(run, paths, shards.CAPTION_SUFFIXES)
-    return captions.read_pairs(paths, indexed, split, hold_out=run.cfg.reid_split != "test")
-
-
 def read_training_set(run: common.Run[Config], tokenizer: ClipTokenizer) -> TrainingPairs:
     cfg = run.cfg
     paths = locate(cfg, "train_data")
@@ -230,7 +243,9 @@ def read_training_set(run: common.Run[Config], tokenizer: ClipTokenizer) -> Trai
     if cfg.train_data == "auto":
         tested = locate(cfg, "classification") + locate(cfg, "retrieval")
         paths = dataset_paths.without_test_files(paths, tested, cfg.data)
-    samples = read_pairs(run, paths, "train")
+    run.census.places |= set(map(str, paths))
+    indexed = open_shards(run, paths, shards.CAPTION_SUFFIXES)
+    samples = captions.read_training_pairs(paths, indexed, cfg.reid_split != "test", run.census)
     print0(f"train_data: {len(samples)} pairs in {dataset_paths.describe(paths)}")
     source = cfg.prompt_templates or str(CONFIGS / "clip_templates.txt")
     templates = read_templates("prompt_templates", source) if cfg.multi_label else []
@@ -738,6 +753,7 @@ def score_segmentation(run: common.Run[Config], model: GroupViT, test: masks.Mas
 def read_test_sets(run: common.Run[Config], tokenizer: ClipTokenizer) -> dict[str, Any]:
     """Those that there are, by their key in the config."""
     cfg = run.cfg
+    census = run.census
     tests: dict[str, Any] = {}
     for key in ("classification", "segmentation", "retrieval"):
         paths = locate(cfg, key)
@@ -745,17 +761,23 @@ def read_test_sets(run: common.Run[Config], tokenizer: ClipTokenizer) -> dict[st
             print0(f"{key}: no test set")
             continue
         dataset_paths.require_one_dataset(key, paths)
+        census.places |= set(map(str, paths))
+        value = getattr(cfg, key)
+        asked_for = value != "auto" and (not run.spec.training or value == cfg.train_data)  # should it be trained on
         if key == "classification":
             indexed = open_shards(run, paths, shards.CLASS_SUFFIXES)
-            tests[key] = class_sets.read_class_set(paths, indexed, cfg.image_size, cfg.class_names)
+            tests[key] = class_sets.read_class_set(paths, indexed, cfg.image_size, cfg.class_names, census, asked_for)
         elif key == "segmentation":
-            tests[key] = masks.read_mask_set(paths[0], cfg.mask_names)
+            tests[key] = masks.read_mask_set(paths[0], cfg.mask_names, census, asked_for)
         else:
             default = "val" if run.spec.training else "test"
             split = default if cfg.reid_split == "auto" else cfg.reid_split
-            samples = read_pairs(run, paths, split)
+            indexed = open_shards(run, paths, shards.CAPTION_SUFFIXES)
+            samples = captions.read_test_pairs(paths, indexed, split, cfg.reid_split != "test", census, asked_for)
             tests[key] = captions.RetrievalSet(samples, tokenizer, cfg.text_length, cfg.image_size, cfg.person_size)
         print0(f"{key}: {len(tests[key])} images in {dataset_paths.describe(paths)}")
+    if cfg.data and cfg.data_path.is_dir():
+        dataset_paths.note_unused(cfg.data_path, census.places)
     return tests
 
 
@@ -774,20 +796,25 @@ def evaluate(run: common.Run[Config], model: GroupViT, tests: Mapping[str, Any])
 
 def predict(run: common.Run[Config], args: argparse.Namespace) -> None:
     """Write predictions.json, and a mask and a picture for each image."""
+    names = read_class_arguments(args.classes)
+    paths = run.folder.inputs(args.predict, list_images)
     model = build_model(run.spec).to(run.device).eval()
-    names = args.classes
     objects = masks.without_background(names)
     require(objects and len(set(names)) == len(names), "--classes: expected different names, and not only background")
     classes = model.embed_classes(objects, "class_templates")
     mask_classes = model.embed_mask_classes(names)
-    results = []
+    results: list[dict[str, Any]] = []
     with run.scoring():
-        for ((number, path),) in common.rank_batches(list(enumerate(args.predict)), 1):
-            image = read_photo(path)
+        for ((number, path),) in common.rank_batches(list(enumerate(paths)), 1):
+            try:
+                image = Photo(path).read()
+            except UserError as error:
+                results.append({"file": str(path), "error": str(error)})
+                continue
             crop = torch.tensor(centre_crop(image, run.cfg.image_size)[None], device=run.device)
             logits = class_logits(model, model.embed_images(normalise(crop)), classes)[0]
             shares = dict(zip(objects, logits.softmax(0).tolist(), strict=True))
-            pixels = torch.tensor(np.array(image)[None], device=run.device)
+            pixels = torch.from_numpy(np.array(image)[None]).to(run.device)
             labels = segment(model, pixels, mask_classes, background_threshold(names, run.cfg))
             mask = run.folder.picture_path("mask", number, path)
             picture = run.folder.picture_path("groups", number, path)
@@ -902,7 +929,7 @@ def train(run: common.Run[Config]) -> None:
     scheduler = build_scheduler(optimizer, order, cfg)
     updater = common.Updater(model, optimizer, run.dtype, cfg.max_grad_norm, cfg.compile, forward=model.encoders)
     ema = common.EMA(model, cfg.ema_decay) if cfg.ema else None
-    progress = common.Progress(run, order)
+    progress = common.Progress(run, order, dataset)
     extra = {"tokenizer": model.tokenizer.definition, "templates": model.templates}
     checkpoints = common.Checkpoints(run, progress, model, ema, updater, scheduler, extra)  # restores them, if resuming
     log = common.Log(run, progress)
@@ -993,8 +1020,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--resume", type=Path, metavar="FILE", help="continue that run (default: DIR/last.pt when it exists)")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--eval", action="store_true", help="score only; needs no training data")
-    mode.add_argument("--predict", type=Path, nargs="+", metavar="PHOTO", help="classify and segment; needs no dataset")
-    add("--classes", nargs="+", metavar="NAME", help="for --predict; start with background to allow it")
+    mode.add_argument("--predict", type=Path, nargs="+", metavar="PHOTO", help="classify and segment photos or folders")
+    add(
+        "--classes", nargs="+", metavar="NAME", help="for --predict: names or a file; start with background to allow it"
+    )
     args = parser.parse_args(argv)
     require(bool(args.predict) == bool(args.classes), "--predict FILE ... and --classes NAME ... go together")
     keys = [opt.partition("=")[0] for opt in args.opts if opt.lower().endswith(".tar")]

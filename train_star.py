@@ -12,6 +12,7 @@ Points are (x, y): in pixels, 0-based with integers at the centres, or as labels
 """
 
 import argparse
+import itertools
 import math
 import random
 from collections.abc import Collection, Mapping, Sequence
@@ -29,10 +30,11 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 import common
 from common import Amount, BelowOne, Count, print0
 from formats import face_pictures, star_weights
+from formats.census import Census
 from formats.config import describe_keys
 from formats.errors import UserError, require
-from formats.faces import Face, bounding_square, find_faces
-from formats.images import read_image, write_image
+from formats.faces import Face, bounding_square, face_items, find_faces
+from formats.images import list_images, read_image, write_image
 
 Distance = Literal["smoothl1", "wing", "l1", "l2"]
 
@@ -75,9 +77,13 @@ class Config(common.RunConfig):
     flip_pairs: list[list[int]] = field(default_factory=list)  # points that swap in a mirror; none: no flipping
     normaliser: list[list[int]] = field(default_factory=list)  # NME's unit: two groups of points; none: the crop's side
     failure_threshold: float = 0.1  # NME, as a fraction, above which a face fails; also where AUC ends
-    authors_offset: float = 0.0  # pixels by which the authors' labels (TSV files and weights) exceed the true points
+    authors_offset: float = 0.0  # pixels by which the authors' TSV files and weights exceed the true points
     train_folders: list[str] = field(default_factory=list)  # where .pts files lie under data; else train/ and test/
     test_folders: list[str] = field(default_factory=list)  # the same for testing
+
+    @staticmethod
+    def model_keys() -> set[str]:
+        return {"input_size", "stacks", "width", "depth", "coordinates", "attention", "points", "edges"}
 
     def __post_init__(self) -> None:
         require(self.ema_half_life >= 1, f"ema_half_life: expected at least 1, got {self.ema_half_life}")
@@ -100,10 +106,10 @@ class Config(common.RunConfig):
 # Data: crops and augmentation, in the workers
 
 
-def read_faces(cfg: Config, split: str, hold_out: bool = True) -> list[Face]:
+def read_faces(cfg: Config, split: str, census: Census) -> list[Face]:
     """True, 0-based points, whatever the files' own convention."""
     folders = {"train": cfg.train_folders, "test": cfg.test_folders}
-    faces, origin = find_faces(cfg.require_data(), split, cfg.points, folders, cfg.authors_offset, hold_out)
+    faces, origin = find_faces(cfg.require_data(), split, cfg.points, folders, cfg.authors_offset, census)
     layouts = f"WFLW_annotations, COFW_{split}_color.mat, {split}.tsv, or images with .pts files"
     require(faces, f"data: no {split} faces in {origin}; expected {layouts}")
     missing = [face.path for face in faces if not face.path.is_file()]
@@ -112,6 +118,15 @@ def read_faces(cfg: Config, split: str, hold_out: bool = True) -> list[Face]:
         raise UserError(f"{missing[0]}: no such photo ({len(missing)} of {len(faces)} missing from {origin})")
     print0(f"{split}: {len(faces)} faces from {origin}")
     return faces
+
+
+def read_test_faces(run: common.Run[Config]) -> list[Face]:
+    """Those that the weights were not trained on. Training picks its best on val, if the data has that and test."""
+    cfg = run.cfg
+    faces = read_faces(cfg, "val" if run.spec.training else "test", run.census)
+    is_named = any((cfg.data_path / folder).is_dir() for folder in cfg.test_folders)
+    asked_for = is_named and (not run.spec.training or cfg.test_folders == cfg.train_folders)
+    return list(itertools.compress(faces, run.census.add_test(face_items(cfg.data_path, faces), "data", asked_for)))
 
 
 def crop_matrix(
@@ -683,20 +698,27 @@ def align(
 
 def predict(run: common.Run[Config], args: argparse.Namespace) -> None:
     """Write predictions.json and an overlay for each photo."""
-    files = args.predict
+    files = run.folder.inputs(args.predict, list_images)
     corners = args.box or [None]
     require(len(corners) in (1, len(files)), f"--box: give one for all {len(files)} photos, or one for each")
     require(args.recrops >= 0, "--recrops: expected at least 0")
     if not common.is_main_process():
         return
     model = on_device(build_model(run.spec), run.device)
-    results = []
+    results: list[dict[str, Any]] = []
     for number, path in enumerate(files):
-        photo = read_image(path)
+        try:
+            photo = read_image(path)
+        except UserError as error:
+            results.append({"file": str(path), "error": str(error)})
+            continue
         x0, y0, x1, y1 = corners[number % len(corners)] or (-0.5, -0.5, photo.width - 0.5, photo.height - 0.5)
         overlaps = max(x0, 0) < min(x1, photo.width) and max(y0, 0) < min(y1, photo.height)
         is_box = overlaps and math.isfinite(x0 + y0 + x1 + y1)
-        require(is_box, f"--box: expected left, top, right, bottom of a face in {path}, which measures {photo.size}")
+        if not is_box:
+            problem = f"--box: expected left, top, right, bottom of a face in {path}, which measures {photo.size}"
+            results.append({"file": str(path), "error": problem})
+            continue
         box = np.array([(x0 + x1) / 2, (y0 + y1) / 2, max(x1 - x0, y1 - y0)])
         with run.scoring():
             points, covariance, settled = align(model, photo, box, args.recrops)
@@ -765,8 +787,9 @@ def train(run: common.Run[Config]) -> None:
     if cfg.sync_bn and run.device.type == "cuda" and common.get_world_size() > 1:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
 
-    dataset = FaceCrops(read_faces(cfg, "train"), cfg, cfg.augment)
-    tests = read_faces(cfg, "test")
+    dataset = FaceCrops(read_faces(cfg, "train", run.census), cfg, cfg.augment)
+    run.census.add_training(face_items(cfg.data_path, dataset.faces))
+    tests = read_test_faces(run)
     error_units(tests, cfg)  # refuses now what would fail after the first epoch
     order = common.Order(len(dataset), cfg)
     single = cfg.input_size == 4 * 2**cfg.depth and any(part.stop - part.start < 2 for part in order.parts)
@@ -776,7 +799,7 @@ def train(run: common.Run[Config]) -> None:
     scheduler = build_scheduler(optimizer, order, cfg)
     updater = common.Updater(model, optimizer, run.dtype, cfg.max_grad_norm, cfg.compile)
     ema = common.EMA(model, 0.5 ** (order.batch_size / cfg.ema_half_life)) if cfg.ema else None
-    progress = common.Progress(run, order)
+    progress = common.Progress(run, order, dataset)
     checkpoints = common.Checkpoints(run, progress, model, ema, updater, scheduler)  # restores them, if resuming
     log = common.Log(run, progress)
     batches = run.training_batches(dataset, order.batches(progress.steps_left), order.parts, progress.unreadable)
@@ -821,7 +844,7 @@ def score(run: common.Run[Config]) -> None:
     spec = run.spec
     models = {"ema_": build_model(spec, spec.checkpoint["ema"])} if "ema" in spec.checkpoint else {}
     models[""] = build_model(spec, spec.checkpoint)
-    tests = read_faces(cfg, "test", hold_out=spec.weights_saw_data())  # never score the part that they trained on
+    tests = read_test_faces(run)
     if cfg.authors_offset and star_weights.is_authors(spec.checkpoint):
         print0(f"the authors' weights learned labels that are off by {cfg.authors_offset:+g} px; scoring against those")
         tests = [face.shifted(cfg.authors_offset) for face in tests]
@@ -835,6 +858,7 @@ def score(run: common.Run[Config]) -> None:
         cells = "".join(f"{scores[name + suffix]:9.3f}" for name in columns)
         print0(f"{suffix[1:] or 'all':14}{scores['faces' + suffix]:6}{cells}")
     run.folder.write_metrics(scores)
+    print0("as in the paper, each crop is cut around the true points; --predict has to find its own")
     print0(f"scored {spec.weights}; metrics.json and evaluation.png are in {run.folder.path}")
 
 
@@ -873,7 +897,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--resume", type=Path, metavar="FILE", help="continue that run (default: DIR/last.pt when it exists)")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--eval", action="store_true", help="score only; needs no training data")
-    mode.add_argument("--predict", type=Path, nargs="+", metavar="PHOTO", help="find landmarks; needs no dataset")
+    mode.add_argument("--predict", type=Path, nargs="+", metavar="PHOTO", help="find landmarks in photos or folders")
     box_help = "for --predict: the face, in pixels; once, or once per photo (default: the whole photo)"
     add("--box", type=float, nargs=4, action="append", metavar=("X0", "Y0", "X1", "Y1"), help=box_help)
     add("--recrops", type=int, default=30, metavar="N", help="for --predict: the most new crops to try")

@@ -30,17 +30,19 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 import common
-from common import Amount, Count, Share, Whole, print0
+from common import Amount, Count, Seed, Share, print0
 from formats import action_lists, action_names, clip_weights, hub, packing, text, video_pictures
-from formats.action_lists import DataFolder, Lists, VideoSet, as_list, write_unread
+from formats.action_lists import Lists, VideoSet, as_list, write_unread
 from formats.checkpoints import is_ours
 from formats.clip_weights import HEAD_SIZE, Sizes
 from formats.config import describe_keys
 from formats.errors import as_user_error, require
 from formats.files import atomic_write, write_json
 from formats.images import write_image
+from formats.labels import read_class_arguments, read_labels
 from formats.packing import PackedTexts
 from formats.tokenizer import ClipTokenizer, load_tokenizer
+from formats.video_folders import DataFolder, videos_in
 from formats.videos import read_frames, resize, spaced_frames
 
 Method = Literal["clip", "vifi", "vifi_image", "vifi_text", "vifi_prompted", "tc_clip"]
@@ -58,7 +60,7 @@ class Config(common.RunConfig):
     weight_decay: Amount = 0.001  # AdamW's, on every trained tensor
     label_smoothing: Share = 0.1  # share of the target that is spread over all classes
     ema_decay: Share = 0.999  # with ema=true, which no published recipe has
-    seed: Whole = 1024  # decides new weights, the sample order, the augmentation and the `shots`
+    seed: Seed = 1024  # decides new weights, the sample order, the augmentation and the `shots`
 
     # The model
     method: Method = "vifi"  # clip (untrained), vifi, vifi_image, vifi_text, vifi_prompted or tc_clip
@@ -100,6 +102,18 @@ class Config(common.RunConfig):
     def __post_init__(self) -> None:
         require(self.test_crops in (1, 3), f"test_crops: expected 1 or 3, got {self.test_crops}")
         require(self.splits and set(self.splits) <= {1, 2, 3}, "splits: expected some of [1, 2, 3]")
+
+    @staticmethod
+    def model_keys() -> set[str]:
+        prompts = {"prompt_tokens", "prompt_depth", "context_tokens", "seed_share", "merges_per_round"}
+        return {"method", "frames", "template", "split_capitals", *prompts}
+
+    @staticmethod
+    def data_keys() -> set[str]:
+        return {"train_list", "val_list", "labels", "novel_list", "novel_labels"}
+
+    def default_weights(self) -> str:
+        return self.backbone
 
     def free_keys(self) -> set[str]:
         return super().free_keys() | {"backbone", "tokenizer", "weight_ensemble"}
@@ -709,7 +723,7 @@ def classify_videos(
     model: VideoClip,
     paths: Sequence[Path],
     classes: Sequence[str],
-    unreadable: dict[int, str] | None,
+    unreadable: dict[int, str],
 ) -> tuple[np.ndarray, np.ndarray]:
     """Probabilities and features of the videos that can be read, from all ranks. `unreadable` has the rest."""
     texts = model.eval().class_texts(classes)
@@ -720,8 +734,8 @@ def classify_videos(
         size = math.ceil(run.cfg.micro_batch_size / (run.cfg.test_clips * run.cfg.test_crops))
         batches = run.test_batches(TestViews(paths, run.cfg, model.input_size), unreadable, size)
         outputs = [classify(model, views, texts, encoded, run.cfg.micro_batch_size) for views in batches]
-    if unreadable:
-        require(len(unreadable) < len(paths), f"none of the {len(paths)} videos can be read: {unreadable.get(0)}")
+    if len(unreadable) == len(paths):
+        return np.zeros((0, len(classes))), np.zeros((0, model.sizes.feature))
     probabilities = common.gather_rows(output[0] for output in outputs)
     features = common.gather_rows(output[1] for output in outputs)
     return probabilities.numpy(), features.numpy()
@@ -750,6 +764,7 @@ def evaluate(run: common.Run[Config], model: VideoClip, tests: Mapping[str, Vide
     for number, (prefix, videos) in enumerate(tests.items()):
         broken: dict[int, str] = {}
         probabilities, _ = classify_videos(run, model, videos.paths, videos.classes, broken)
+        require(len(probabilities), f"none of the {len(broken)} videos can be read: {broken.get(0)}")
         read = [index for index in range(len(videos.paths)) if index not in broken]
         labels = np.array(videos.labels)[read]
         summary, per_class = accuracies(probabilities, labels)
@@ -779,26 +794,33 @@ def predict(run: common.Run[Config], args: argparse.Namespace) -> None:
     """Write predictions.json, a strip for each video, and on request features.npy."""
     checkpoint = run.spec.checkpoint
     labels = as_list(run.cfg.labels)[0]
-    classes = args.classes or checkpoint.get("classes", [])
+    classes = read_class_arguments(args.classes) if args.classes else checkpoint.get("classes", [])
     if not args.classes and labels and (not classes or run.cfg.labels != checkpoint["config"]["labels"]):
-        classes = list(text.read_labels(Path(labels).expanduser()).values())
+        classes = list(read_labels(Path(labels).expanduser()).values())
     require(classes, "--predict needs --classes NAME ..., or --opts labels=FILE")
+    paths = run.folder.inputs(args.predict, videos_in)
     model = build_model(run.spec).to(run.device)
-    probabilities, features = classify_videos(run, model, args.predict, classes, None)
+    broken: dict[int, str] = {}
+    probabilities, features = classify_videos(run, model, paths, classes, broken)
     if not common.is_main_process():
         return
-    results = []
-    for number, (path, shares) in enumerate(zip(args.predict, probabilities, strict=True)):
+    results: list[dict[str, Any]] = [{"file": str(path), "error": broken.get(n)} for n, path in enumerate(paths)]
+    read = [number for number in range(len(paths)) if number not in broken]
+    for number, shares in zip(read, probabilities, strict=True):
+        path = paths[number]
         strip = run.folder.picture_path("frames", number, path)
         write_image(strip, video_pictures.draw_strip(path, classes, shares))
         likeliest = ", ".join(f"{classes[index]} {shares[index]:.1%}" for index in np.argsort(-shares)[:3])
         print0(f"{path}: {likeliest} -> {strip}")
         named = dict(zip(classes, shares.tolist(), strict=True))
-        results.append({"file": str(path), "probabilities": named, "strip": str(strip)})
+        results[number] = {"file": str(path), "probabilities": named, "strip": str(strip)}
+    beside = [run.folder.path / "features.npy"] if args.features else []
     if args.features:
-        with atomic_write(run.folder.path / "features.npy") as file:
-            np.save(file, features)
-    run.folder.write_predictions(results)
+        rows = np.full((len(paths), model.sizes.feature), np.nan, np.float32)  # so that they match the inputs
+        rows[read] = features
+        with atomic_write(beside[0]) as file:
+            np.save(file, rows)
+    run.folder.write_predictions(results, beside)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -887,11 +909,14 @@ def train(run: common.Run[Config]) -> None:
     cfg = run.cfg
     model = build_model(run.spec).to(run.device)
 
-    videos, tests = action_lists.read_training_sets(DataFolder(cfg.require_data()), cfg.lists)
+    folder = DataFolder(cfg.require_data())
+    listed = action_lists.read_training_set(folder, cfg.lists, run.census)
     if common.is_main_process():
-        write_unread(run.folder.path / "unread_train.txt", videos.missing)
-    if cfg.shots:
-        videos = action_lists.pick_shots(videos, cfg.shots, cfg.seed)
+        write_unread(run.folder.path / "unread_train.txt", listed.missing)
+    videos = action_lists.pick_shots(listed, cfg.shots, cfg.seed) if cfg.shots else listed
+    run.census.add_training(videos.items(folder.root))
+    tests = action_lists.read_test_sets(folder, cfg.lists, run.census, videos.classes)
+    action_lists.note_unused(folder, [listed, *tests.values()])
     texts = model.class_texts(videos.classes)
     for test in tests.values():
         model.class_texts(test.classes)  # refuses now what would fail after the first epoch
@@ -907,7 +932,7 @@ def train(run: common.Run[Config]) -> None:
     scheduler = build_scheduler(optimizer, order, cfg)
     updater = common.Updater(model, optimizer, run.dtype, compile=cfg.compile)
     ema = common.EMA(model, cfg.ema_decay) if cfg.ema else None
-    progress = common.Progress(run, order, len(videos.missing))
+    progress = common.Progress(run, order, dataset, len(videos.missing))
     checkpoints = common.Checkpoints(run, progress, model, ema, updater, scheduler, extra)  # restores, if resuming
     log = common.Log(run, progress)
     batches = mixing_batches(run, dataset, order, progress)
@@ -952,9 +977,11 @@ def train(run: common.Run[Config]) -> None:
 
 def score(run: common.Run[Config]) -> None:
     model = build_model(run.spec).to(run.device)
-    saw_data = run.spec.weights_saw_data()  # never score the part that they trained on
-    trained = run.spec.checkpoint["classes"] if saw_data else ()
-    tests = action_lists.read_test_sets(DataFolder(run.cfg.require_data()), run.cfg.lists, trained, hold_out=saw_data)
+    checkpoint = run.spec.checkpoint
+    if is_ours(checkpoint) and (checkpoint["config"]["shots"] or checkpoint["config"]["labels"]):
+        run.census.trained_count = None  # only a part of the videos, so their number tells no folder
+    folder = DataFolder(run.cfg.require_data())
+    tests = action_lists.read_test_sets(folder, run.cfg.lists, run.census, checkpoint.get("classes", ()))
     run.describe()
     run.folder.write_metrics(evaluate(run, model, tests))
     print0(f"metrics.json, per_class.json and evaluation.png are in {run.folder.path}")
@@ -1000,15 +1027,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--resume", type=Path, metavar="FILE", help="continue that run (default: DIR/last.pt when it exists)")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--eval", action="store_true", help="score only; needs no training data")
-    mode.add_argument("--predict", type=Path, nargs="+", metavar="VIDEO", help="classify videos; needs no dataset")
-    add("--classes", nargs="+", metavar="NAME", help="for --predict (default: those trained on)")
+    mode.add_argument("--predict", type=Path, nargs="+", metavar="VIDEO", help="classify videos, or folders of them")
+    add("--classes", nargs="+", metavar="NAME", help="for --predict: names or a file (default: those trained on)")
     add("--features", action="store_true", help="for --predict: also write features.npy")
     args = parser.parse_args(argv)
     require(args.predict or not (args.classes or args.features), "--classes and --features go with --predict")
     with common.Run(Config, args) as run:
-        given = {opt.partition("=")[0] for opt in args.opts}
-        is_stale = run.cfg.labels and not args.config and {"data", "val_list"} <= given and "labels" not in given
-        require(not is_stale, f"labels: give it with the new data and val_list; the checkpoint has {run.cfg.labels}")
         if args.eval:
             score(run)
         elif args.predict:

@@ -12,6 +12,7 @@ P regions of D features; E is the size of a word's embedding, and H that of an L
 """
 
 import argparse
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,9 +31,10 @@ import common
 from common import Amount, BelowOne, Count, print0
 from formats import dialog_ranks, visdial_weights, words
 from formats.buckets import Texts, bucket_texts, distinct_rows, join, trim, with_marks
+from formats.census import Census
 from formats.checkpoints import is_ours
 from formats.config import describe_keys
-from formats.dialogs import Cache, Split, find_dialogs, read_labelled
+from formats.dialogs import Cache, Split, dialog_files, find_dialogs, read_labelled
 from formats.errors import UserError, require
 from formats.words import END, PAD, UNKNOWN, WORD_COUNTS
 
@@ -80,6 +82,11 @@ class Config(common.RunConfig):
         require(not (self.p1 and self.encoder == "lf"), "p1: lf has no such version; lf_enhanced is the paper's LF")
         require(not (self.dense and self.decoder == "gen"), f"loss: {self.loss} needs decoder=disc")
 
+    @staticmethod
+    def model_keys() -> set[str]:
+        sizes = {"embedding_size", "hidden_size", "layers", "feature_size"}
+        return {"encoder", "p1", "decoder", "min_count", "max_length", *sizes}
+
     def free_keys(self) -> set[str]:
         return super().free_keys() | {"glove", "in_memory", "cache_folder"}
 
@@ -96,17 +103,21 @@ def shared_cache(path: Path, cfg: Config) -> Cache:
     """Rank 0 parses the file while the others wait. They do so themselves only if they do not share its folder."""
     cache = Cache(path, Path(cfg.cache_folder).expanduser())
     if common.is_main_process():
-        cache.fill()
+        with contextlib.suppress(UserError):  # `read` raises it again, on all ranks
+            cache.fill()
     common.gather_objects(None)
     return cache
 
 
-def read_split(cfg: Config, name: str, annotated_only: bool = False) -> Split:
+def read_split(cfg: Config, name: str, annotated_only: bool = False, tested_by: Census | None = None) -> Split:
+    """As a test set, it lacks the dialogs that were trained on."""
     path = find_dialogs(cfg.require_data(), name)
     if cfg.overfit:
         split = read_labelled(path, name, annotated_only, limit=5)
     else:
         split = read_labelled(path, name, annotated_only, cache=shared_cache(path, cfg))
+    if tested_by:
+        split.keep(tested_by.add_test(split.items(), path, asked_for="val" in cfg.train_split))
     split.open_features(cfg.features, cfg.data_path, cfg.feature_size, cfg.in_memory)
     return split
 
@@ -784,14 +795,17 @@ def evaluate(run: common.Run[Config], model: VisDial, tests: Split) -> dict[str,
 def predict(run: common.Run[Config], args: argparse.Namespace) -> None:
     """For each file of dialogs: EvalAI's submission, and a sample to read."""
     cfg = run.cfg
-    files = args.predict
+    files = run.folder.inputs(args.predict, dialog_files)
     require(len({path.stem for path in files}) == len(files), "--predict: two files have the same name")
     model = build_model(run.spec, beside=files[0]).to(run.device)
-    splits = [Split(path, shared_cache(path, cfg).read()) for path in files]
-    for split in splits:
-        split.open_features(cfg.features, cfg.data_path, cfg.feature_size, cfg.in_memory)
     results = []
-    for split in splits:
+    for path in files:
+        try:
+            split = Split(path, shared_cache(path, cfg).read())
+            split.open_features(cfg.features, cfg.data_path, cfg.feature_size, cfg.in_memory)
+        except UserError as error:
+            results.append({"file": str(path), "error": str(error)})
+            continue
         ranks = rank_options(score_options(run, model, split))
         submission = run.folder.path / f"{split.path.stem}_ranks.json"
         sample = run.folder.path / f"{split.path.stem}_sample.txt"
@@ -925,9 +939,9 @@ def train(run: common.Run[Config]) -> None:
     cfg = run.cfg
     require(run.spec.weights or not cfg.dense, f"loss: {cfg.loss} tunes a trained model; give stage 1's with --weights")
     splits = [read_split(cfg, name, cfg.dense) for name in ("train", "val") if name in cfg.train_split]
-    tests = read_split(cfg, "val")
-    if "val" in cfg.train_split:
-        print0("val is trained on, so its scores are too high")
+    for split in splits:
+        run.census.add_training(split.items())
+    tests = read_split(cfg, "val", tested_by=run.census)
     model = build_model(run.spec, splits[0]).to(run.device)
     dataset = Dialogs(splits, model.vocabulary, cfg, training=True)
     order = common.Order(len(dataset), cfg)
@@ -937,7 +951,7 @@ def train(run: common.Run[Config]) -> None:
     scheduler = build_scheduler(optimizer, order, cfg)
     updater = common.Updater(model, optimizer, run.dtype, compile=cfg.compile)
     ema = common.EMA(model, cfg.ema_decay) if cfg.ema else None
-    progress = common.Progress(run, order)
+    progress = common.Progress(run, order, dataset)
     extra = {"vocabulary": model.vocabulary}
     checkpoints = common.Checkpoints(run, progress, model, ema, updater, scheduler, extra)  # restores them, if resuming
     log = common.Log(run, progress)
@@ -979,7 +993,7 @@ def train(run: common.Run[Config]) -> None:
 
 
 def score(run: common.Run[Config]) -> None:
-    tests = read_split(run.cfg, "val")
+    tests = read_split(run.cfg, "val", tested_by=run.census)
     model = build_model(run.spec).to(run.device)
     run.describe()
     scores = evaluate(run, model, tests)

@@ -1,19 +1,20 @@
 """Labelled videos: the lists of Kinetics, UCF101, HMDB51 and SSv2, lines of `PATH LABEL`, and a folder per class."""
 
-import itertools
 import os
 import random
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple
 
-from formats.errors import UserError, as_user_error, notes, require
-from formats.files import list_files, write_text
-from formats.images import IMAGE_SUFFIXES
-from formats.text import read_json, read_labels, read_lines, read_table
+from formats.census import Census, Item, file_items
+from formats.errors import UserError, as_user_error, notes, preview, require
+from formats.files import list_files, note_left_out, write_text
+from formats.labels import Labels, name_key, read_labels
+from formats.text import read_json, read_lines, read_table
+from formats.video_folders import DataFolder, Entry
 from formats.videos import VIDEO_SUFFIXES
 
 HMDB_SPLIT = re.compile(r"(.+)_test_split(\d)\.txt", re.IGNORECASE)
@@ -22,13 +23,6 @@ LIST_NAMES = {
     "val": r"testlist0{split}\.txt|.+_test_split{split}\.txt|((kinetics|something).*[-_])?val(id\w*)?\.(txt|csv|json)",
 }
 LABEL_NAMES = r"classInd\.txt|labels\.(txt|csv)|(something.*-)?labels\.json"
-TEST_FOLDERS = ("val", "valid", "validation", "test")
-
-
-class Entry(NamedTuple):
-    source: str  # file:line
-    path: str
-    label: int | str | None  # an id of the labels file, or a class's name
 
 
 def read_plain_list(path: Path) -> Iterator[Entry]:
@@ -76,92 +70,25 @@ def read_list(path: Path, part: str, split: int = 1) -> Iterator[Entry]:
         yield from read_plain_list(path)
 
 
-class DataFolder:
-    """What lies under `data`, from one walk: videos, each a file or a folder of frames, and possible lists."""
+def find_file(folder: DataFolder, key: str, given: str, pattern: str) -> Path | None:
+    """The file that a key names, from here or from `data`; if it names none, the one that matches `pattern`."""
+    if given:
+        places = [path for path in (Path(given).expanduser(), folder.root / given) if path.exists()]
+        require(places, f"{key}: {given} is neither here nor in {folder.root}")
+        return places[0]
+    matches = [path for path in folder.texts if re.fullmatch(pattern, path.name, re.IGNORECASE)]
+    found = sorted({path.parent if HMDB_SPLIT.fullmatch(path.name) else path for path in matches})
+    require(len(found) < 2, f"{key}: say which of {', '.join(map(str, found[:4]))}")
+    return found[0] if found else None
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.videos: list[str] = []  # relative to the root
-        self.texts: list[Path] = []
-        with as_user_error(self.root, OSError):
-            self._walk("")
-        self._known = set(self.videos)
-        self._by_stem = defaultdict(list)
-        for video in self.videos:
-            self._by_stem[self._stem(video)].append(video)
 
-    def _walk(self, folder: str) -> None:
-        with os.scandir(self.root / folder) as listing:
-            visible = (entry for entry in listing if not entry.name.startswith((".", "__MACOSX", "lost+found")))
-            peeked = list(itertools.islice(visible, 32))  # listing every frame of a dataset would take hours
-            suffixes = [os.path.splitext(entry.name)[1].lower() for entry in peeked]
-            pictures = [suffix for suffix in suffixes if suffix in IMAGE_SUFFIXES]
-            if folder and len(pictures) > len(peeked) / 2 and VIDEO_SUFFIXES.isdisjoint(suffixes):
-                self.videos.append(folder.rstrip("/"))
-                return
-            entries = sorted([*peeked, *visible], key=lambda entry: entry.name)
-        for entry in entries:
-            suffix = os.path.splitext(entry.name)[1].lower()
-            if entry.is_dir():
-                self._walk(f"{folder}{entry.name}/")
-            elif suffix in VIDEO_SUFFIXES:
-                self.videos.append(folder + entry.name)
-            elif suffix in (".txt", ".csv", ".json"):
-                self.texts.append(Path(entry))
-
-    @staticmethod
-    def _stem(path: str) -> str:
-        name = path.rpartition("/")[2]
-        stem, suffix = os.path.splitext(name)
-        return stem if suffix.lower() in VIDEO_SUFFIXES else name
-
-    def find(self, entry: Entry, part: str) -> Path | None:
-        """The listed video, perhaps in another format or deeper down, but never in a folder of another name."""
-        if entry.path in self._known:
-            return self.root / entry.path
-        named = self._by_stem.get(self._stem(entry.path), [])
-        folders = set(entry.path.split("/")[:-1])
-        found = [video for video in named if "/" not in video or folders <= set(video.split("/"))]
-        if not found and os.path.exists(self.root / entry.path):
-            return self.root / entry.path
-        found = [video for video in found if video.endswith(entry.path)] or found
-        found = [video for video in found if part in video.split("/")] or found
-        require(len(found) < 2, f"{entry.source}: {entry.path} could be {' or '.join(found[:2])}; narrow `data` down")
-        return self.root / found[0] if found else None
-
-    def file(self, key: str, given: str, pattern: str) -> Path | None:
-        """The file that a key names, from here or from `data`; if it names none, the one that matches `pattern`."""
-        if given:
-            places = [path for path in (Path(given).expanduser(), self.root / given) if path.exists()]
-            require(places, f"{key}: {given} is neither here nor in {self.root}")
-            return places[0]
-        matches = [path for path in self.texts if re.fullmatch(pattern, path.name, re.IGNORECASE)]
-        found = sorted({path.parent if HMDB_SPLIT.fullmatch(path.name) else path for path in matches})
-        require(len(found) < 2, f"{key}: say which of {', '.join(map(str, found[:4]))}")
-        return found[0] if found else None
-
-    def by_class(self, part: str, hold_out: bool) -> tuple[list[Entry], str]:
-        """The videos of a folder per class, and a description of where they are."""
-        paths = [video.split("/") for video in self.videos]
-        parent = os.path.commonpath([os.path.dirname(video) for video in self.videos] or [""])
-        depth = len(Path(parent).parts)  # archives unpack into a folder
-        tops = {path[depth].lower() for path in paths}
-        test = next((name for name in TEST_FOLDERS if name in tops), None)
-        is_divided = test and ("train" in tops or tops <= set(TEST_FOLDERS))
-        origin = f"the class folders in {self.root}"
-        if is_divided:
-            top = "train" if part == "train" else test
-            paths = [path for path in paths if path[depth].lower() == top]
-            origin += f", under {top}/"
-            depth += 1
-        entries = [Entry(origin, "/".join(path), path[depth] if len(path) > depth + 1 else None) for path in paths]
-        if is_divided or not hold_out:
-            return entries, origin
-        parts = defaultdict(list)
-        for _, of_class in itertools.groupby(entries, key=lambda entry: entry.label):
-            for number, entry in enumerate(of_class):
-                parts["val" if number % 5 == 1 else "train"].append(entry)
-        return parts[part], f"{origin} (no train/ and val/, so every fifth video is held out)"
+def find_video(folder: DataFolder, entry: Entry, part: str) -> Path | None:
+    """TSN's lines are `FOLDER FRAMES LABEL`, which leaves the number of frames at the end of the path."""
+    if path := folder.find(entry, part):
+        return path
+    counted = re.fullmatch(r"(.*[^\s,;])[\s,;]+\d+", entry.path)
+    frames = folder.find(entry._replace(path=counted[1]), part) if counted else None
+    return frames if frames and frames.is_dir() else None
 
 
 @dataclass
@@ -175,19 +102,40 @@ class VideoSet:
     def listed(self) -> int:
         return len(self.paths) + len(self.missing)
 
+    def items(self, root: Path) -> list[Item]:
+        return file_items(root, self.paths, (self.classes[label] for label in self.labels))
 
-def name_key(name: str) -> str:
-    return re.sub(r"[\s_]", "", name).casefold()
+    def take(self, indices: Sequence[int]) -> "VideoSet":
+        paths = [self.paths[index] for index in indices]
+        return VideoSet(self.classes, paths, [self.labels[index] for index in indices], self.missing)
+
+
+def require_names_in_place(names: Labels, entries: Sequence[Entry], trained: Sequence[str]) -> None:
+    """Names without ids must fit the list's numbers, unless training or the videos' folders confirm them."""
+    if not names.by_position or list(names.values()) == list(trained):
+        return
+    numbered = [(entry, entry.label) for entry in entries if isinstance(entry.label, int)]
+    ids = {name_key(name): number for number, name in names.items()}
+    by_folder = [ids.get(name_key(os.path.basename(os.path.dirname(entry.path)))) for entry, _ in numbered]
+    agrees = [number == label for number, (_, label) in zip(by_folder, numbered, strict=True) if number is not None]
+    if agrees and not any(agrees):
+        entry, label = next(pair for pair, number in zip(numbered, by_folder, strict=True) if number is not None)
+        readings = f"{entry.path} is {names.get(label)!r} by its label, but not by its folder"
+        raise UserError(f"{names.path}: {readings}. Remove a title, or begin each line with its id")
+    if not agrees:
+        names.require_no_title(label for _, label in numbered)
 
 
 def label_entries(
-    entries: Sequence[Entry], labels_file: Path | None, trained: Sequence[str]
+    entries: Sequence[Entry], labels_file: Path | None, trained: Sequence[str], keep_trained: bool
 ) -> tuple[list[str], list[tuple[Entry, int]]]:
     """The class names, and the entries of those classes, each with its class's position."""
     named = {name_key(entry.label): entry.label for entry in entries if isinstance(entry.label, str)}
+    names: dict[int, str]
     if labels_file:
         names = read_labels(labels_file)
-    elif named.keys() <= set(map(name_key, trained)):
+        require_names_in_place(names, entries, trained)
+    elif keep_trained and named.keys() <= set(map(name_key, trained)):
         names = dict(enumerate(trained))
     else:
         names = dict(enumerate(name.replace("_", " ") for name in sorted(named.values())))
@@ -211,34 +159,35 @@ def read_videos(
     part: Literal["train", "val"],
     given_list: str,
     given_labels: str,
+    census: Census,
     split: int = 1,
     trained: Sequence[str] = (),
-    hold_out: bool = False,
     by_name: bool = False,
 ) -> VideoSet:
     """One part of a dataset. A list or labels file that is not given is looked for.
 
-    Without labels, it keeps the `trained` classes if the data's are among them. `hold_out` divides class folders that
-    have no train/ and val/. `by_name` refuses a list that gives its classes as numbers.
+    Without labels, it keeps the `trained` classes if this is their dataset. The `census` divides class folders
+    that have no train/ and val/. `by_name` refuses a list that gives its classes as numbers.
     """
-    if list_file := folder.file(f"{part}_list", given_list, LIST_NAMES[part].format(split=split)):
+    if list_file := find_file(folder, f"{part}_list", given_list, LIST_NAMES[part].format(split=split)):
         listed = list(read_list(list_file, part, split))
         origin = str(list_file)
     else:
         require(split == 1, f"splits: {folder.root} has no {part} list for split {split}")
-        listed, origin = folder.by_class(part, hold_out)
+        listed, origin = folder.by_class(part, census)
     entries = [entry for entry in listed if entry.label not in (None, -1)]
     hint = "" if list_file else f"; expected a folder per class, official split files, or {part}_list"
     require(entries, f"data: no labelled {part} videos in {origin}{hint}")
     numbered = next((entry.source for entry in entries if isinstance(entry.label, int)), None)
     require(not (by_name and numbered), f"novel_list: needed, as {origin} has the ids of the base classes")
     # Ids fit any labels file, so one that was merely found goes only with a list that was found too.
-    labels_file = folder.file("labels", given_labels, "" if numbered and given_list else LABEL_NAMES)
+    labels_file = find_file(folder, "labels", given_labels, "" if numbered and given_list else LABEL_NAMES)
     require(labels_file or not numbered, f"labels: not set, but {numbered} gives its class as a number")
-    classes, labelled = label_entries(entries, labels_file, trained)
+    is_trained_data = census.training or census.is_same_folder or set(map(name_key, trained)) <= folder.folder_keys
+    classes, labelled = label_entries(entries, labels_file, trained, is_trained_data)
     videos = VideoSet(classes, [], [], [])
     for entry, label in labelled:
-        if path := folder.find(entry, part):
+        if path := find_video(folder, entry, part) if list_file else folder.root / entry.path:
             videos.paths.append(path)
             videos.labels.append(label)
         else:
@@ -249,7 +198,8 @@ def read_videos(
         "videos of other classes are left out": len(entries) - len(labelled),
         "classes have no video": len(classes) - len(set(videos.labels)),
     }
-    summary = [f"{part}: {len(labelled)} videos from {origin}", f"{len(classes)} classes from {labels_file or 'there'}"]
+    summary = [f"{part}: {len(labelled)} videos from {origin}"]
+    summary += [f"{len(classes)} classes from {labels_file or 'there'}: {preview(classes)}"]
     summary += [f"{count} {what}" for what, count in counts.items() if count]
     notes.warning("; ".join(summary))
     return videos
@@ -274,9 +224,9 @@ class Lists(NamedTuple):
 
 
 def read_test_sets(
-    folder: DataFolder, lists: Lists, trained: Sequence[str] = (), hold_out: bool = False
+    folder: DataFolder, lists: Lists, census: Census, trained: Sequence[str] = ()
 ) -> dict[str, VideoSet]:
-    """By the prefix of their scores: none; or split1_, split2_ and so on; and novel_."""
+    """By the prefix of their scores: none; or split1_, split2_ and so on; and novel_. None was trained on."""
     val_lists = as_list(lists.val_list)
     labels = as_list(lists.labels)
     splits = lists.splits
@@ -290,28 +240,30 @@ def read_test_sets(
         split = splits[index % len(splits)]
         number = split if len(splits) > 1 else index + 1
         prefix = f"split{number}_" if count > 1 else ""
-        tests[prefix] = read_videos(folder, "val", val_list, names, split, trained, hold_out)
+        tests[prefix] = read_videos(folder, "val", val_list, names, census, split, trained)
     distinct = {tuple(videos.paths) for videos in tests.values()}
     require(count == 1 or len(distinct) > 1, "splits: the data has only one")
     require(lists.novel_labels or not lists.novel_list, "novel_labels: needed with novel_list")
     if lists.novel_labels:
         novel_list = lists.novel_list or val_lists[0]
-        tests["novel_"] = read_videos(
-            folder, "val", novel_list, lists.novel_labels, splits[0], hold_out=hold_out, by_name=not lists.novel_list
-        )
+        by_name = not lists.novel_list
+        tests["novel_"] = read_videos(folder, "val", novel_list, lists.novel_labels, census, splits[0], (), by_name)
+    asked_for = bool(val_lists[0]) and (not census.training or val_lists == [lists.train_list])
+    for prefix, videos in tests.items():
+        is_new = census.add_test(videos.items(folder.root), f"{prefix}val", asked_for)
+        tests[prefix] = videos.take([index for index in range(len(is_new)) if is_new[index]])
     return tests
 
 
-def read_training_sets(folder: DataFolder, lists: Lists) -> tuple[VideoSet, dict[str, VideoSet]]:
-    """The training videos and the test sets. They may overlap only if both lists are given."""
+def read_training_set(folder: DataFolder, lists: Lists, census: Census) -> VideoSet:
     require(len(lists.splits) == 1, "splits: train on one, since each holds the others' test videos")
-    videos = read_videos(folder, "train", lists.train_list, as_list(lists.labels)[0], lists.splits[0], hold_out=True)
-    tests = read_test_sets(folder, lists, videos.classes, hold_out=True)
-    if seen := set(videos.paths) & {path for test in tests.values() for path in test.paths}:
-        overlap = f"{len(seen)} test videos are training videos too"
-        require(lists.train_list and lists.val_list, f"{overlap}; give both train_list and val_list")
-        notes.warning(f"{overlap}, such as {min(seen)}")
-    return videos, tests
+    return read_videos(folder, "train", lists.train_list, as_list(lists.labels)[0], census, lists.splits[0])
+
+
+def note_unused(folder: DataFolder, sets: Iterable[VideoSet]) -> None:
+    used = {os.fspath(path) for videos in sets for path in videos.paths}
+    unused = [video for video in folder.videos if os.fspath(folder.root / video) not in used]
+    note_left_out(folder.root, unused, "videos of no part that is read")
 
 
 def pick_shots(videos: VideoSet, shots: int, seed: int) -> VideoSet:
@@ -324,7 +276,7 @@ def pick_shots(videos: VideoSet, shots: int, seed: int) -> VideoSet:
             chosen.append(index)
     short = [label for label, count in taken.items() if count < shots]
     notes.warning(f"shots: kept {len(chosen)} videos; {len(short)} classes have under {shots}")
-    return VideoSet(videos.classes, [videos.paths[i] for i in chosen], [videos.labels[i] for i in chosen], [])
+    return replace(videos.take(chosen), missing=[])
 
 
 def write_unread(path: Path, reasons: Sequence[str]) -> None:

@@ -16,13 +16,15 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset
 
 from formats.caption_texts import pack_texts, tokenize
+from formats.census import Census
 from formats.dataset_paths import describe, is_shard
 from formats.errors import as_user_error, notes, require
-from formats.files import in_either_case
+from formats.files import in_either_case, note_left_out
 from formats.packing import PackedTexts
 from formats.resizing import centre_crop
-from formats.samples import Listed, Record, Sample
-from formats.shards import Shard
+from formats.samples import Listed, Record, Sample, record_items
+from formats.shards import Shard, shard_items
+from formats.splits import for_use, split_named
 from formats.text import read_json, read_table
 from formats.tokenizer import ClipTokenizer
 
@@ -63,33 +65,33 @@ def _read_coco(path: Path, loaded: Mapping[str, Any]) -> list[Record]:
     captions = defaultdict(list)
     for annotation in loaded["annotations"]:
         captions[names[annotation["image_id"]]].append(annotation["caption"])
+    note_left_out(path, [name for name in names.values() if name not in captions], "having no caption")
     part = path.stem.removeprefix("captions_")
     root = path.parent.parent
     return _with_folder(path, captions, [root / part, root / "images" / part, path.parent / part])
 
 
-def _rows_of_split(rows: list[Row], split: str) -> list[Row]:
-    """All of them, unless a column `split` divides them. Where val or test is absent, the other is used."""
+def _rows_of_split(path: Path, rows: list[Row], split: str) -> list[Row]:
+    """All of them, unless a column `split` divides them."""
+    if not any(cells.get("split") for _, cells in rows):
+        return rows
     parts = defaultdict(list)
     for source, cells in rows:
-        name = re.sub("(?<=val)id.*|ing$", "", cells.get("split", "").lower())  # validation, training, testing
+        name = split_named(cells["split"])
+        require(name, f"{source}: split: expected train, val or test, got {cells['split']!r}")
         parts[name].append((source, cells))
-    if len(parts) < 2:
-        return rows
-    for name, part in parts.items():
-        source, cells = part[0]
-        is_known = name in ("train", "val", "test")
-        require(is_known, f"{source}: split: expected train, val or test, got {cells['split']!r}")
-    if split == "train":
-        return parts["train"]
-    return parts[split] or parts["val"] or parts["test"]
+    chosen = next((parts[name] for name in for_use(split) if name in parts), [])
+    counts = ", ".join(f"{len(part)} for {name}" for name, part in parts.items())
+    require(chosen, f"{path}: its column `split` marks no row for {split}, but {counts}")
+    notes.warning(f"{path}: {len(chosen)} rows serve for {split}; it has {counts}")
+    return chosen
 
 
 def _read_caption_table(path: Path, split: str) -> list[Record]:
     rows = read_table(path, *COLUMNS)
     require(rows is not None, f"{path}: expected a header with the columns image and caption")
     captions = defaultdict(list)
-    for source, cells in _rows_of_split(rows or [], split):
+    for source, cells in _rows_of_split(path, rows or [], split):
         require(cells["image"] and cells["caption"], f"{source}: expected an image and a caption")
         holds_next_row = re.search(r"\n.*\.(jpe?g|png|webp)\b", cells["caption"], re.IGNORECASE)
         require(not holds_next_row, f"{source}: a quote that is not closed has joined rows up to here")
@@ -110,18 +112,35 @@ def read_captions(path: Path, split: str, hold_out: bool) -> list[Record]:
     return records
 
 
-def read_pairs(paths: Sequence[Path], shards: Sequence[Shard], split: str, hold_out: bool) -> ConcatDataset[Sample]:
-    """The indexed `shards` among the paths, then the lists. A sample is a caption to train, else an image."""
+def _require_pairs(parts: Sequence[Any], paths: Sequence[Path], split: str) -> ConcatDataset[Sample]:
+    count = sum(map(len, parts))
+    require(count > 1, f"{describe(paths)}: holds {count} samples for {split}; at least 2 are needed")
+    return ConcatDataset(parts)
+
+
+def read_training_pairs(
+    paths: Sequence[Path], shards: Sequence[Shard], hold_out: bool, census: Census
+) -> ConcatDataset[Sample]:
+    """The indexed `shards` among the paths, then the lists. Each caption is a sample."""
     parts: list[Any] = list(shards)
+    census.add_training(shard_items(shards))
     for path in sorted({path for path in paths if not is_shard(path)}):
-        records = read_captions(path, split, hold_out)
-        if split == "train":
-            parts.append(Listed(Record(image, [text], person) for image, texts, person in records for text in texts))
-        else:
-            parts.append(Listed(records))
-    samples: ConcatDataset[Sample] = ConcatDataset(parts)
-    require(len(samples) > 1, f"{describe(paths)}: holds {len(samples)} samples for {split}; at least 2 are needed")
-    return samples
+        records = read_captions(path, "train", hold_out)
+        census.add_training(record_items(path.parent, records))
+        parts.append(Listed(Record(image, [text], person) for image, texts, person in records for text in texts))
+    return _require_pairs(parts, paths, "train")
+
+
+def read_test_pairs(
+    paths: Sequence[Path], shards: Sequence[Shard], split: str, hold_out: bool, census: Census, asked_for: bool
+) -> ConcatDataset[Sample]:
+    """The indexed `shards`, or one list, without what was trained on. Each image is a sample."""
+    if shards:
+        is_new = census.add_test(shard_items(shards), "retrieval", asked_for)
+        return _require_pairs(list(itertools.compress(shards, is_new)), paths, split)
+    records = read_captions(paths[0], split, hold_out)
+    is_new = census.add_test(record_items(paths[0].parent, records), "retrieval", asked_for)
+    return _require_pairs([Listed(itertools.compress(records, is_new))], paths, split)
 
 
 @dataclass
@@ -138,7 +157,8 @@ class RetrievalSet:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, int, list[list[int]]]:
-        image, texts, person = self.samples[index]
+        photo, texts, person = self.samples[index]
+        image = photo.read()
         ids = [tokenize(text, self.tokenizer, self.text_length) for text in texts]
         if person is None:
             return centre_crop(image, self.image_size), index, ids

@@ -26,13 +26,13 @@ class _IgnoredObject:
         return OrderedDict()  # the safe unpickler fills no other kind of mapping
 
 
-def _load_safely(file: Path | io.BytesIO, zipped: bool) -> Any:
+def _load_safely(file: Path | io.BytesIO, zipped: bool, lazily: bool = False) -> Any:
     unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(file) if zipped else []
     stubs: list[Any] = [(_IgnoredArray if name.startswith("numpy") else _IgnoredObject, name) for name in unsafe]
     if isinstance(file, io.BytesIO):
         file.seek(0)
     with torch.serialization.safe_globals(stubs):
-        return torch.load(file, map_location="cpu", weights_only=True)
+        return torch.load(file, map_location="cpu", weights_only=True, mmap=lazily)
 
 
 def _load_torchscript(archive: zipfile.ZipFile) -> dict[str, Tensor]:
@@ -54,21 +54,21 @@ def _load_torchscript(archive: zipfile.ZipFile) -> dict[str, Tensor]:
     return dict(tensors(_load_safely(buffer, zipped=True), ""))
 
 
-def _load_file(path: Path) -> Any:
+def _load_file(path: Path, lazily: bool) -> Any:
     if path.suffix.lower() == ".safetensors":
         return import_optional("safetensors.torch", str(path)).load_file(path)
     if not zipfile.is_zipfile(path):
         return _load_safely(path, zipped=False)
     with zipfile.ZipFile(path) as archive:
         is_torchscript = any(name.endswith("/constants.pkl") for name in archive.namelist())
-        return _load_torchscript(archive) if is_torchscript else _load_safely(path, zipped=True)
+        return _load_torchscript(archive) if is_torchscript else _load_safely(path, zipped=True, lazily=lazily)
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Objects other than tensors and containers are left out."""
+def read_checkpoint(path: Path, lazily: bool = False) -> dict[str, Any]:
+    """Objects other than tensors and containers are left out. `lazily` reads a tensor only when it is used."""
     require(path.is_file(), f"{path}: no such file")
     try:
-        checkpoint = _load_file(path)
+        checkpoint = _load_file(path, lazily)
     except UserError:
         raise
     except Exception as error:  # a damaged pickle can raise anything

@@ -1,5 +1,6 @@
 """Test sets for classifying images: a folder of class folders, or shards with a .cls file for each image."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,14 +10,16 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset
 
+from formats.census import Census, file_items
 from formats.dataset_paths import describe, look_in
-from formats.errors import UserError, require
+from formats.errors import UserError, notes, preview, require
 from formats.files import CONFIGS
 from formats.images import list_images
+from formats.labels import name_folders, read_labels
 from formats.resizing import centre_crop
 from formats.samples import Listed, Record
-from formats.shards import Shard
-from formats.text import read_labels
+from formats.shards import Shard, shard_items
+from formats.splits import split_named
 
 IMAGENET_NAMES = CONFIGS / "classes/imagenet.txt"
 
@@ -35,7 +38,7 @@ class ClassSet:
         (text,) = sample.texts
         is_known = text.strip().isdecimal() and int(text) < len(self.classes)
         require(is_known, f"classification: image {index} has the class {text!r:.40}, which has no name")
-        return centre_crop(sample.image, self.size), int(text)
+        return centre_crop(sample.photo.read(), self.size), int(text)
 
 
 def _find_names(class_names: str, root: Path, is_imagenet: bool) -> Path | None:
@@ -46,25 +49,30 @@ def _find_names(class_names: str, root: Path, is_imagenet: bool) -> Path | None:
     return IMAGENET_NAMES if is_imagenet else None
 
 
-def _read_folders(root: Path, size: Sequence[int], class_names: str) -> ClassSet:
+def _read_folders(root: Path, class_names: str, census: Census, asked_for: bool) -> tuple[Listed, list[str]]:
     files = list_images(root)
     are_in_folders = files and all(path.parent != root for path in files)
     require(are_in_folders, f"classification: {root} should hold tar shards, or images in class folders")
     folder_of = {path: path.relative_to(root).parts[0] for path in files}
     folders = sorted(set(folder_of.values()))
+    splits = [folder for folder in folders if split_named(folder)]
+    is_divided = len(splits) > 1 or splits == folders
+    require(not is_divided, f"classification: {root} holds the splits {', '.join(splits)}; name the one to score")
     numbers = {folder: str(number) for number, folder in enumerate(folders)}
-    samples = Listed(Record(str(path), [numbers[folder]]) for path, folder in folder_of.items())
+    records = [Record(str(path), [numbers[folder]]) for path, folder in folder_of.items()]
     classes = [folder.replace("_", " ") for folder in folders]
     is_imagenet = all(re.fullmatch(r"n\d{8}", folder) for folder in folders)
     if file := _find_names(class_names, root, is_imagenet):
-        names = list(read_labels(file).values())
-        require(len(names) == len(folders), f"class_names: {file} has {len(names)} names for {len(folders)} folders")
-        if {name.replace("_", " ") for name in names} != set(classes):  # the folders' names may be in any order
-            classes = names
-    return ClassSet(samples, classes, size)
+        classes = name_folders(file, folders)
+    notes.warning(f"classification: {len(folders)} classes: {preview(map('{}/ is {}'.format, folders, classes))}")
+    labels = (classes[int(record.texts[0])] for record in records)
+    is_new = census.add_test(file_items(root, files, labels), "classification", asked_for)
+    return Listed(itertools.compress(records, is_new)), classes
 
 
-def _read_shards(paths: Sequence[Path], shards: Sequence[Shard], size: Sequence[int], class_names: str) -> ClassSet:
+def _read_shards(
+    paths: Sequence[Path], shards: Sequence[Shard], class_names: str, census: Census, asked_for: bool
+) -> tuple[ConcatDataset, list[str]]:
     require(shards, f"classification: {paths[0]} is neither a tar shard nor a folder of class folders")
     require(any(len(shard) for shard in shards), f"classification: {describe(paths)} holds no images")
     file = _find_names(class_names, paths[0].parent, is_imagenet="imagenet" in paths[0].name.lower())
@@ -72,13 +80,24 @@ def _read_shards(paths: Sequence[Path], shards: Sequence[Shard], size: Sequence[
         raise UserError(f"class_names: give a file, or `imagenet`, to name the classes of {describe(paths)}")
     names = read_labels(file)
     require(max(names) == len(names) - 1, f"class_names: {file} should count its classes from 0")
-    return ClassSet(ConcatDataset(shards), list(names.values()), size)  # type: ignore[arg-type]
+    if file != IMAGENET_NAMES:
+        texts = (shard.text(number).strip() for shard in reversed(shards) for number in range(len(shard)))
+        names.require_no_title(int(text) for text in texts if text.isdecimal())
+    is_new = census.add_test(shard_items(shards), "classification", asked_for)
+    notes.warning(f"classification: {len(names)} classes: {preview(names.values())}")
+    kept: list[Any] = list(itertools.compress(shards, is_new))
+    return ConcatDataset(kept), list(names.values())
 
 
 def read_class_set(
-    paths: Sequence[Path], shards: Sequence[Shard], size: Sequence[int], class_names: str = ""
+    paths: Sequence[Path],
+    shards: Sequence[Shard],
+    size: Sequence[int],
+    class_names: str,
+    census: Census,
+    asked_for: bool,
 ) -> ClassSet:
-    """One folder, or the indexed `shards` at those paths. `class_names` is a file or `imagenet`."""
+    """One folder, or the indexed `shards` at those paths. `class_names` is a file, `imagenet`, or empty."""
     if paths[0].is_dir():
-        return _read_folders(paths[0], size, class_names)
-    return _read_shards(paths, shards, size, class_names)
+        return ClassSet(*_read_folders(paths[0], class_names, census, asked_for), size)
+    return ClassSet(*_read_shards(paths, shards, class_names, census, asked_for), size)

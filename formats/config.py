@@ -14,14 +14,14 @@ import re
 import reprlib
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
 
-from formats.errors import UserError, as_user_error, require
-from formats.files import CONFIGS, find_config_file, write_text
+from formats.errors import UserError, as_user_error, notes, require
+from formats.files import CONFIGS, find_config_file
 from formats.text import read_text
 
 SchemaT = TypeVar("SchemaT")
@@ -141,16 +141,28 @@ def _read_file(schema: type, path: Path, files_read: list[Path]) -> dict[str, An
 
 
 def load_config(
-    schema: type[SchemaT], path: str | Path | None, opts: Sequence[str] = (), saved: Mapping[str, Any] | None = None
+    schema: type[SchemaT],
+    path: str | Path | None,
+    opts: Sequence[str] = (),
+    saved: Mapping[str, Any] | None = None,
+    inherited: Iterable[str] = (),
 ) -> SchemaT:
-    """The defaults, then the file or shipped config (without one, the `saved` values), then KEY=VALUE overrides."""
+    """The defaults, then the file or shipped config (without one, the `saved` values), then KEY=VALUE overrides.
+
+    The `inherited` keys keep their saved values over the file's.
+    """
     values = dict(saved or {})
+    kept = {key: values[key] for key in inherited if key in values}
     if path:
         path = find_config_file(str(path), ".yml")
         close = difflib.get_close_matches(path.stem, [shipped.stem for shipped in CONFIGS.glob("*.yml")])
         hint = f"; did you mean the shipped {' or '.join(close)}?" if close else ""
         require(os.path.exists(path), f"{path}: no such file{hint}")
         values = _read_file(schema, path, [])
+        for key in kept.keys() & values.keys() - {opt.partition("=")[0] for opt in opts}:
+            if values[key] != kept[key]:
+                notes.warning(f"{key}: {kept[key]!s:.60} as in the checkpoint, not the config's; --opts overrides both")
+        values |= kept
     for opt in opts:
         key, equals, text = opt.partition("=")
         require(equals, f"--opts: expected KEY=VALUE, got {opt!r}")
@@ -158,8 +170,8 @@ def load_config(
     return schema(**values)
 
 
-def write_config(path: Path, cfg: object) -> None:
-    write_text(path, yaml.safe_dump(vars(cfg), sort_keys=False, default_flow_style=None))
+def config_text(cfg: object) -> str:
+    return yaml.safe_dump(vars(cfg), sort_keys=False, default_flow_style=None)
 
 
 def describe_keys(schema: type) -> str:

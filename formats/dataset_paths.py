@@ -6,12 +6,14 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from formats.errors import require
+from formats.errors import notes, preview, require
+from formats.files import is_visible, note_left_out
+from formats.splits import for_use, splits_among
 
 REID_FILES = "{reid_raw,icfg-pedes,icfg_pedes,data_captions}.json"
 # What each key looks for in a folder, in this order and in any letter case. The first pattern that matches is taken.
 KNOWN_NAMES = {
-    "train_data": [REID_FILES, "{,annotations/}captions_train*.json", "*train*.tar", "*.tar", "train.?sv", "*.?sv"],
+    "train_data": [REID_FILES, "{,annotations/}captions_train*.json", "*.tar", "train.?sv", "*.?sv"],
     "classification": ["imagenet_shards/*val*.tar", "imagenet/val"],
     "segmentation": [
         "segmentationclasscontext",
@@ -62,6 +64,17 @@ def _matches(folder: Path, pattern: str) -> list[Path]:
     return [folder / name for name in sorted(glob.glob(pattern, root_dir=folder))]
 
 
+def _for_use(files: Sequence[Path], use: str, folder: Path) -> list[Path]:
+    """Of a folder's files, those whose names say that they are for this use; else those whose names say nothing."""
+    groups = [[file for file in files if split in splits_among(file.stem)] for split in for_use(use)]
+    groups.append([file for file in files if not splits_among(file.stem)])
+    kept = next(filter(None, groups), [])
+    kind = "test" if use == "train" else "training"
+    require(kept, f"{folder} holds only {kind} files, such as {files[0].name}; to use them all the same, name them")
+    note_left_out(folder, sorted(set(files) - set(kept)), f"not named for {use}")
+    return kept
+
+
 def _resolve(key: str, pattern: str, root: Path, known: Sequence[str]) -> Iterator[Path]:
     """What the pattern names, from `root` or the current folder. A folder gives the `known` files in it."""
     wanted = known if key == "segmentation" else [*known, "*.tar"]
@@ -70,6 +83,8 @@ def _resolve(key: str, pattern: str, root: Path, known: Sequence[str]) -> Iterat
         require(found, f"{key}: {root / name}: no such file or folder")
         for path in found:
             inside = look_in(path, wanted)
+            if inside and key != "segmentation":
+                inside = _for_use(inside, "train" if key in ("data", "train_data") else "val", path)
             is_usable = inside or path.is_file() or key == "classification"  # which takes a folder of class folders
             require(is_usable, f"{key}: {path} holds none of {', '.join(known)}")
             yield from inside or [path]
@@ -97,12 +112,33 @@ def without_test_files(paths: Sequence[Path], tested: Sequence[Path], data: str)
     return kept
 
 
+def follow_data(value: str | Sequence[str], old: Path, new: Path) -> str | list[str] | None:
+    """A key's paths, which were given with the `old` data folder, in the `new` one. None unless all are there."""
+    moved = []
+    for text in [value] if isinstance(value, str) else value:
+        path = Path(text).expanduser()
+        inside = path.resolve().relative_to(old) if path.resolve().is_relative_to(old) else path
+        if inside.is_absolute() or not _matches(new, next(expand_braces(str(inside)))):
+            return None
+        moved.append(str(new.absolute() / inside))
+    return moved[0] if isinstance(value, str) else moved
+
+
 def is_shard(path: Path) -> bool:
     return path.name.lower().endswith((".tar", ".tar.gz", ".tgz"))  # a compressed one is refused as such
 
 
 def require_one_dataset(key: str, paths: Sequence[Path]) -> None:
     require(len(paths) == 1 or all(map(is_shard, paths)), f"{key}: name one of {', '.join(map(str, paths[:4]))}")
+
+
+def note_unused(data: Path, used: Iterable[Path | str]) -> None:
+    """Name the other datasets' files and the folders at the top of `data` that nothing is read from."""
+    tops = {os.path.relpath(path, top).split(os.sep)[0] for path in used for top in (data, data.resolve())}
+    entries = sorted(path for path in data.iterdir() if is_visible(path.name) and path.name not in tops)
+    names = [path.name for path in entries if path.is_dir() or is_shard(path) or path.match("*.[ct]sv")]
+    if names:
+        notes.warning(f"{data}: {len(names)} folders, shards or tables are not read: {preview(names)}")
 
 
 def describe(paths: Sequence[Path]) -> str:

@@ -5,7 +5,8 @@ import inspect
 import itertools
 import json
 import os
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +14,9 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from formats.census import Item
 from formats.errors import UserError, as_user_error, notes, require
-from formats.files import atomic_write, in_either_case
+from formats.files import atomic_write, in_either_case, list_files, note_left_out
 from formats.regions import Features
 from formats.text import read_json, read_text, require_short
 from formats.words import PAD, look_for, tokenise
@@ -250,6 +252,26 @@ class Split:
         tokens[is_real] = word_ids[self._tokens[positions[is_real]]]
         return tokens
 
+    def items(self) -> list[Item]:
+        """Each dialog is known by its image's id and its words."""
+        texts = self.texts()
+        said = np.column_stack([self.captions, self.questions, self.answers]).tolist()
+        items = []
+        for index, (image, numbers) in enumerate(zip(self.image_ids.tolist(), said, strict=True)):
+            words = "\n".join(texts[number] for number in numbers)
+            labels = self.truth[index].tolist(), self.dense[index].relevance.tolist() if index in self.dense else []
+            items.append(Item(f"image {image}", f"{words} {labels}", place=f"{image} {words}"))
+        return items
+
+    def keep(self, chosen: Sequence[bool]) -> None:
+        """Drop the other dialogs. Call it before `open_features`."""
+        if all(chosen):
+            return  # the arrays stay mapped
+        indices = np.flatnonzero(chosen)
+        self.dense = {new: self.dense[old] for new, old in enumerate(indices.tolist()) if old in self.dense}
+        for name in ("image_ids", "captions", "questions", "answers", "truth", "options", "is_asked"):
+            setattr(self, name, getattr(self, name)[indices])
+
     def option_texts(self) -> np.ndarray:
         """The texts that are an option in any round."""
         is_option = np.zeros(len(self.lengths), bool)
@@ -295,6 +317,14 @@ def find_dialogs(folder: Path, name: str) -> Path:
     path = in_either_case(folder / f"visdial_1.0_{name}.json")
     require(os.path.isfile(path), f"data: {folder} holds no {path.name}")
     return path
+
+
+def dialog_files(folder: Path) -> list[Path]:
+    """Its JSON files, but for the word counts and dense annotations."""
+    files = list_files(folder)
+    chosen = [path for path in files if path.suffix.lower() == ".json" and not re.search("dense|counts", path.name)]
+    note_left_out(folder, sorted(set(files) - set(chosen)), "no dialogs")
+    return chosen
 
 
 def _note_gaps_in_ndcg(val: Split) -> None:

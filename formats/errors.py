@@ -2,8 +2,9 @@
 
 import contextlib
 import importlib
+import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 # A run prints these once, from rank 0. Elsewhere Python shows warnings on stderr.
@@ -26,6 +27,12 @@ def as_user_error(source: object, *kinds: type[Exception]) -> Iterator[None]:
         yield
     except kinds as error:
         raise UserError(f"{source}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def preview(names: Iterable[object]) -> str:
+    """The first few, for a note."""
+    texts = list(map(str, itertools.islice(names, 9)))
+    return ", ".join(texts[:8] + ["..."] if len(texts) > 8 else texts)
 
 
 def import_optional(module: str, purpose: str) -> Any:

@@ -2,6 +2,8 @@
 
 import csv
 import functools
+import hashlib
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,9 +14,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from formats.errors import UserError, as_user_error, import_optional, notes, require
-from formats.files import in_either_case, list_files
-from formats.images import IMAGE_SUFFIXES, read_image
+from formats.census import Census, Item, file_items
+from formats.errors import UserError, as_user_error, import_optional, notes, preview, require
+from formats.files import in_either_case, is_visible, list_files, note_left_out
+from formats.images import is_image, read_image
+from formats.splits import for_use, split_named
 from formats.text import read_lines, read_text
 
 WFLW_SUBSETS = ("pose", "expression", "illumination", "makeup", "occlusion", "blur")
@@ -37,12 +41,24 @@ class Face:
         return replace(self, points=self.points + offset, box=self.box + (offset, offset, 0))
 
     def photo(self) -> Image.Image:
-        if self.mat_index is None:
-            return read_image(self.path)
+        photo = read_image(self.path) if self.mat_index is None else self._photo_in_mat()
+        is_inside = ((self.points >= -1) & (self.points <= photo.size)).all(1)
+        upright = f"which is {photo.width} x {photo.height} as it is shown, after any EXIF rotation"
+        require(is_inside.mean() >= 0.5, f"{self.path}: most of its points lie outside the photo, {upright}")
+        return photo
+
+    def _photo_in_mat(self) -> Image.Image:
         h5py = import_optional("h5py", "COFW")
         with as_user_error(self.path, OSError, KeyError, IndexError), h5py.File(self.path) as mat:
             pixels = mat[mat["IsTr" if "IsTr" in mat else "IsT"][0, self.mat_index]][()]  # (3, W, H), or (W, H)
         return Image.fromarray(pixels.T).convert("RGB")
+
+
+def face_items(root: Path, faces: Sequence[Face]) -> list[Item]:
+    """A photo may hold several faces, so a face's place is its file and its points."""
+    labels = [hashlib.sha256(face.points.round(2).tobytes()).hexdigest()[:16] for face in faces]
+    items = file_items(root, (face.path for face in faces), labels)
+    return [item._replace(place=f"{item.place} {item.label}") for item in items]
 
 
 def bounding_square(points: np.ndarray) -> np.ndarray:
@@ -96,8 +112,12 @@ def read_wflw(path: Path, images: Path, count: int) -> Iterator[Face]:
         yield Face(photo, points, bounding_square(points), _wflw_subsets(fields[-7:-1], source))
 
 
-def read_tsv(path: Path, images: Path, mat: Path, count: int) -> Iterator[Face]:
-    """A row holds the photo, five points (unused), `count` points, side / 200, centre x, centre y, perhaps flags."""
+def read_tsv(path: Path, images: Path, mat: Path, count: int, authors_offset: float) -> Iterator[Face]:
+    """A row holds the photo, five points (unused), `count` points, side / 200, centre x, centre y, perhaps flags.
+
+    The authors' rows, whose paths lead through rawImages/, exceed the true points by their offset.
+    """
+    moved = 0
 
     @functools.cache
     def spaced_photos(folder: Path) -> dict[str, Path]:  # the list drops the space in `ibug/image_092 _01.jpg`
@@ -107,19 +127,25 @@ def read_tsv(path: Path, images: Path, mat: Path, count: int) -> Iterator[Face]:
         with as_user_error(source, csv.Error):
             fields = [text.strip() for text in next(csv.reader([row], delimiter="\t", skipinitialspace=True))]
         require(len(fields) in (6, 7), f"{source}: expected 6 or 7 fields between tabs, found {len(fields)}")
-        relative = Path(fields[0].replace("\\", "/").rpartition("rawImages/")[2])
+        _, authors_folder, name = fields[0].replace("\\", "/").rpartition("rawImages/")
+        relative = Path(name)
         scale, x, y = _parse_numbers(fields[3:6], 3, source, "scale and centre")
         require(scale > 0, f"{source}: the scale must be positive")
         flags = fields[6].split(",") if len(fields) == 7 else []
         subsets = _wflw_subsets(flags, source) if len(flags) == len(WFLW_SUBSETS) else _folder_subsets(relative)
         points = _parse_points(fields[2].split(","), count, source)
         face = Face(in_either_case(images / relative), points, np.array([x, y, 200 * scale]), subsets)
+        if authors_folder and authors_offset:
+            face = face.shifted(-authors_offset)
+            moved += 1
         if face.path.exists():
             yield face
         elif mat.exists() and relative.stem.isdigit():  # COFW's rows name PNG files that nobody ships
             yield replace(face, path=mat, mat_index=int(relative.stem))
         else:
             yield replace(face, path=spaced_photos(face.path.parent).get(relative.name, face.path))
+    if moved:
+        notes.warning(f"{path}: {moved} rows are the authors', and are moved by {-authors_offset:+g} px")
 
 
 def read_cofw(path: Path, count: int) -> Iterator[Face]:
@@ -141,58 +167,65 @@ def read_pts(path: Path, count: int) -> np.ndarray:
 
 def read_pts_folder(folder: Path, root: Path, count: int) -> Iterator[Face]:
     files = list_files(folder)
-    photos = defaultdict(list)
-    for path in files:
-        if path.suffix.lower() in IMAGE_SUFFIXES:
-            photos[path.with_suffix("")].append(path)
     labels = [path for path in files if path.suffix.lower() == ".pts"]
+    photos = defaultdict(list)
+    others = []
+    for path in sorted(set(files) - set(labels)):
+        if is_image(path):
+            photos[path.with_suffix("")].append(path)
+        else:
+            others.append(path)
     for path in labels:
         points = read_pts(path, count)
         found = photos.pop(path.with_suffix(""), [path.with_suffix(".jpg")])
         require(len(found) == 1, f"{path}: expected one image of that name beside it, found {len(found)}")
         yield Face(found[0], points, bounding_square(points), _folder_subsets(path.relative_to(root)))
-    if labels and photos:
-        notes.warning(f"{folder}: {len(photos)} images have no .pts file and are left out")
+    if labels:
+        note_left_out(folder, sorted(itertools.chain(*photos.values())), "images without a .pts file")
+        note_left_out(folder, others, "neither images nor .pts files")
 
 
-def _split_folders(root: Path, given: Mapping[str, Sequence[str]]) -> Mapping[str, Sequence[str]]:
-    """The given folders if `root` has any of them, else those that are named after a split."""
+def _split_folders(root: Path, use: str, given: Mapping[str, Sequence[str]]) -> tuple[Sequence[str], list[str]] | None:
+    """The folders for this use, and the other ones at the top: the `given` if any is there, else by their names."""
+    tops = sorted(path.name for path in root.iterdir() if path.is_dir() and is_visible(path.name))
+    folders = {split: [top for top in tops if split_named(top) == split] for split in ("train", "val", "test")}
     if any((root / name).is_dir() for names in given.values() for name in names):
-        return given
-    names = sorted(path.name for path in root.iterdir() if path.is_dir())
-
-    def named(word: str) -> list[str]:
-        return [name for name in names if re.fullmatch(f"{word}(ing)?([ _-]?set)?", name, re.IGNORECASE)]
-
-    return {"train": named("train"), "test": named("test") or named("val(id|idation)?")}
+        folders = {"val": []} | {split: list(names) for split, names in given.items()}
+    elif not any(folders.values()):
+        if len(tops) == 1 and (inner := _split_folders(root / tops[0], use, {})):  # archives unpack into a folder
+            return [f"{tops[0]}/{name}" for name in inner[0]], inner[1]
+        return None
+    chosen = next((folders[split] for split in for_use(use) if folders[split]), [])
+    return chosen, [top for top in tops if not any(Path(name).parts[:1] == (top,) for name in chosen)]
 
 
 def find_faces(
-    root: Path, split: str, count: int, folders: Mapping[str, Sequence[str]], tsv_offset: float, hold_out: bool
+    root: Path, use: str, count: int, folders: Mapping[str, Sequence[str]], authors_offset: float, census: Census
 ) -> tuple[list[Face], str]:
-    """The faces of a split, from the first layout that `root` holds, and a word on where they came from.
+    """The faces for a use (train, val or test), from the first layout that `root` holds, and a word on their origin.
 
-    Faces have `count` points. `folders` say by split where .pts files may lie. A TSV file's points exceed the true ones
-    by `tsv_offset`. From a folder without splits, every tenth face is for testing if they are to `hold_out`.
+    Faces have `count` points. `folders` say by split where .pts files may lie. The `census` divides a folder that has
+    no splits.
     """
+    published = "train" if use == "train" else "test"  # the public datasets have no val split
     images = root / "WFLW_images" if (root / "WFLW_images").is_dir() else root
-    tsv = in_either_case(root / f"{split}.tsv")
-    wflw = in_either_case(root / f"WFLW_annotations/list_98pt_rect_attr_train_test/list_98pt_rect_attr_{split}.txt")
-    mat = in_either_case(root / f"COFW_{split}_color.mat")
-    if tsv.exists():
-        moved = f", moved by {-tsv_offset:+g} px (authors_offset)" if tsv_offset else ""
-        return [face.shifted(-tsv_offset) for face in read_tsv(tsv, images, mat, count)], f"{tsv}{moved}"
+    tsvs = [path for split in for_use(use) if (path := in_either_case(root / f"{split}.tsv")).exists()]
+    wflw = in_either_case(root / f"WFLW_annotations/list_98pt_rect_attr_train_test/list_98pt_rect_attr_{published}.txt")
+    mat = in_either_case(root / f"COFW_{published}_color.mat")
+    if tsvs:
+        return list(read_tsv(tsvs[0], images, mat, count, authors_offset)), str(tsvs[0])
     if wflw.exists():
         return list(read_wflw(wflw, images, count)), str(wflw)
     if mat.exists():
         return list(read_cofw(mat, count)), str(mat)
-    folders = _split_folders(root, folders)
-    if any(folders.values()):
-        found = {name: list(read_pts_folder(root / name, root, count)) for name in folders[split]}
-        counts = ", ".join(f"{name}: {len(faces) or 'MISSING'}" for name, faces in found.items())
-        return [face for faces in found.values() for face in faces], f"{root} ({counts or f'no {split} folder'})"
+    if divided := _split_folders(root, use, folders):
+        chosen, others = divided
+        found = {name: list(read_pts_folder(root / name, root, count)) for name in chosen}
+        counts = ", ".join(f"{name}: {len(faces) or 'MISSING'}" for name, faces in found.items()) or f"no {use} folder"
+        unread = f"; not {preview(others)}" if others else ""
+        return [face for faces in found.values() for face in faces], f"{root} ({counts}{unread})"
     faces = list(read_pts_folder(root, root, count))
-    if not (hold_out and faces):
-        return faces, f"{root} (the whole folder)"
-    faces = faces[::10] if split == "test" else [face for index, face in enumerate(faces) if index % 10]
-    return faces, f"{root} (no train/ and test/ folders, so every tenth face is held out)"
+    if not faces:
+        return [], str(root)
+    is_test, why = census.hold_out(face_items(root, faces), [index % 10 == 0 for index in range(len(faces))])
+    return [face for face, tested in zip(faces, is_test, strict=True) if tested == (use != "train")], f"{root} ({why})"

@@ -1,14 +1,13 @@
 """Finding files, and writing them so that a crash leaves none half written."""
 
 import contextlib
-import glob
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from formats.errors import as_user_error
+from formats.errors import as_user_error, notes
 
 ROOT = Path(__file__).parent.parent
 # A wheel installs configs/ under a name that no other package has; see pyproject.toml.
@@ -30,10 +29,34 @@ def find_config_file(name: str, suffix: str = "", folder: Path = Path()) -> Path
     return next(filter(os.path.isfile, candidates), path)
 
 
+def is_visible(name: str) -> bool:
+    """Not hidden, and not what macOS or a file system adds, such as `._photo.jpg`."""
+    return not name.startswith((".", "__MACOSX", "lost+found"))
+
+
+def is_loop(folder: Path) -> bool:
+    """Whether it is a link to a folder above itself."""
+    return folder.is_symlink() and any(map(folder.samefile, folder.absolute().parents))
+
+
 def list_files(folder: Path) -> list[Path]:
-    """Every file below a folder, sorted, through links, and without hidden ones such as macOS's `._photo.jpg`."""
-    pattern = os.path.join(glob.escape(str(folder)), "**", "*.*")
-    return sorted(map(Path, glob.glob(pattern, recursive=True)))
+    """Every visible file below a folder, sorted, and through links."""
+
+    def walk(parent: Path) -> Iterator[Path]:
+        with as_user_error(parent, OSError), os.scandir(parent) as listing:
+            entries = [entry for entry in listing if is_visible(entry.name)]
+        for entry in entries:
+            if not entry.is_dir():
+                yield Path(entry)
+            elif not is_loop(Path(entry)):
+                yield from walk(Path(entry))
+
+    return sorted(walk(folder)) if folder.is_dir() else []
+
+
+def note_left_out(place: object, files: Sequence[str | Path], what: str) -> None:
+    if files:
+        notes.warning(f"{place}: {len(files)} files are left out as {what}, such as {files[0]}")
 
 
 @contextlib.contextmanager

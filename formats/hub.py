@@ -1,15 +1,18 @@
 """Pretrained models: a file, a folder, or an id on the Hugging Face hub."""
 
+import hashlib
 import itertools
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 from formats.checkpoints import read_checkpoint
-from formats.errors import UserError, import_optional, require
+from formats.errors import UserError, as_user_error, import_optional, require
 from formats.text import read_json
 
 OPENAI_CLIP = "openai/clip-vit-base-patch16"
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 FILE_SUFFIXES = (".pt", ".pth", ".pkl", ".bin", ".ckpt", ".safetensors", ".json", ".gz")  # never the end of a hub id
 
 
@@ -35,12 +38,34 @@ def find_pretrained(source: str | Path, *names: str) -> Path:
     raise UserError(f"{source}: {problem}; without internet, download it elsewhere and give its path")
 
 
+def _weight_files(source: str | Path) -> list[Path]:
+    """One file, or the shards that an index lists."""
+    path = find_pretrained(source, *WEIGHT_FILES, *(f"{name}.index.json" for name in WEIGHT_FILES))
+    if not path.name.endswith(".index.json"):
+        return [path]
+    with as_user_error(f"{path}: not an index of weights", KeyError, TypeError, AttributeError):
+        names = sorted({os.path.basename(name) for name in read_json(path)["weight_map"].values()})
+    return [find_pretrained(path.parent if Path(source).expanduser().is_file() else source, name) for name in names]
+
+
 def read_pretrained(source: str | Path) -> dict[str, Any]:
     """A checkpoint file; or the tensors of a transformers model, with its settings under `config.json`."""
-    path = find_pretrained(source, "model.safetensors", "pytorch_model.bin")
-    checkpoint = read_checkpoint(path)
+    checkpoint = {}
+    for path in _weight_files(source):
+        checkpoint.update(read_checkpoint(path))
     if not Path(source).expanduser().is_file():
         checkpoint["config.json"] = read_json(find_pretrained(source, "config.json"))
     elif (path.parent / "config.json").is_file():
         checkpoint["config.json"] = read_json(path.parent / "config.json")
     return checkpoint
+
+
+def weights_digest(source: str) -> str | None:
+    """A hash of the weights in a file or a folder. None if there is no such thing here, as for a hub id."""
+    if not (source and Path(source).expanduser().exists()):
+        return None
+    digest = hashlib.sha256()
+    for path in _weight_files(source):
+        with as_user_error(path, OSError), path.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return digest.hexdigest()

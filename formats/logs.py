@@ -9,6 +9,7 @@ from typing import Any
 
 from formats.errors import as_user_error, import_optional
 from formats.files import append_text, to_json, write_text
+from formats.outputs import set_aside
 from formats.text import read_text
 
 Writer = Callable[[Mapping[str, float], int], object]
@@ -20,10 +21,12 @@ def read_log(path: Path) -> list[dict[str, Any]]:
         return [json.loads(line) for line in read_text(path).split("\n")[:-1]]
 
 
-def rewind_log(path: Path, step: int, scored_step: int) -> None:
+def rewind_log(path: Path, step: int, scored_step: int, keep_copy: bool) -> None:
     """Drop the rows of training past `step`, and those of scores past `scored_step`."""
     rows = read_log(path) if path.exists() else []
     kept = [row for row in rows if row["step"] <= (step if "samples_per_s" in row else scored_step)]
+    if keep_copy and kept != rows:
+        set_aside(path)
     write_text(path, "".join(map(to_json, kept)))
 
 
@@ -46,12 +49,20 @@ def tensorboard_writer(folder: Path, first_step: int) -> Iterator[Writer]:
 
 
 @contextlib.contextmanager
-def wandb_writer(folder: Path, default_project: str, config: Mapping[str, Any]) -> Iterator[Writer]:
-    """Each launch is one run in a group that is named after the folder, since W&B cannot take steps back."""
+def wandb_writer(folder: Path, resuming: bool, default_project: str, config: Mapping[str, Any]) -> Iterator[Writer]:
+    """All launches continue one run. W&B's own counter cannot go back, as a resumed run does, so `step` is a value."""
     wandb = import_optional("wandb", "wandb=true")
     project = os.environ.get("WANDB_PROJECT", default_project)
-    session = wandb.init(project=project, group=folder.resolve().name, dir=folder, config=config)
+    name = os.environ.get("WANDB_NAME", folder.resolve().name)
+    id_file = folder / ".wandb_id"
+    if not (resuming and id_file.exists()):
+        write_text(id_file, os.urandom(8).hex())
+    run_id = os.environ.get("WANDB_RUN_ID", read_text(id_file))
+    session = wandb.init(project=project, name=name, id=run_id, resume="allow", dir=folder, config=config)
+    session.define_metric("*", step_metric="step")
     try:
-        yield lambda values, step: session.log(values, step=step)
-    finally:
-        session.finish()
+        yield lambda values, step: session.log({**values, "step": step})
+    except BaseException:
+        session.finish(exit_code=1)
+        raise
+    session.finish()

@@ -1,5 +1,7 @@
 """Test sets for segmentation: Pascal VOC, Pascal Context, COCO-Object, and a folder of images/ and masks/."""
 
+import itertools
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,16 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from formats.census import Census, file_items
 from formats.dataset_paths import look_in
-from formats.errors import as_user_error, import_optional, require
-from formats.files import CONFIGS, in_either_case, list_files
-from formats.images import list_images, open_image, read_image
-from formats.text import read_json, read_labels, read_lines
+from formats.errors import as_user_error, import_optional, notes, preview, require
+from formats.files import CONFIGS, in_either_case, list_files, note_left_out
+from formats.images import list_images, open_image, read_image, upright
+from formats.labels import Labels, read_labels
+from formats.text import read_json, read_lines
 
 # Labels of pixels that have no class.
 IGNORED = -1
 UNKNOWN = -2
 
+NAME_FILES = ["classes.txt", "class_names.txt", "labels.txt", "labelmap.txt"]
 Segments = list[tuple[int, Any]]  # of an image in Context's JSON: (category, run-length code)
 
 
@@ -62,7 +67,7 @@ class MaskSet:
 def _read_values(path: Path) -> np.ndarray:
     with open_image(path) as stored:
         require(len(stored.getbands()) == 1, f"{path}: expected a palette or grey image, not {stored.mode}")
-        return np.asarray(stored).astype(np.uint16)
+        return np.asarray(upright(stored)).astype(np.uint16)
 
 
 def _paint_segments(segments: Segments, shape: tuple[int, ...], image: Path) -> np.ndarray:
@@ -98,8 +103,12 @@ def _find_images(masks: Path, dataset: str) -> list[Path]:
 
 
 def _find_masks(folder: Path, images: Sequence[Path]) -> list[Path]:
-    by_stem = {path.stem: path for path in list_files(folder) if path.suffix.lower() == ".png"}
-    return [by_stem.get(image.stem, folder / f"{image.stem}.png") for image in images]
+    """Each image's is the picture of the same stem: a PNG if there is one. A JPEG would blur its values."""
+    files = sorted(list_files(folder), key=lambda path: path.suffix.lower() == ".png")
+    by_stem = {path.stem: path for path in files if path.suffix.lower() in (".png", ".bmp", ".tif", ".tiff", ".gif")}
+    masks = [by_stem.get(image.stem, folder / f"{image.stem}.png") for image in images]
+    note_left_out(folder, sorted(set(files) - set(masks)), "the masks of no test image")
+    return masks
 
 
 def _label_table(ids: Sequence[int], dataset: str, is_json: bool) -> np.ndarray:
@@ -119,27 +128,55 @@ def _label_table(ids: Sequence[int], dataset: str, is_json: bool) -> np.ndarray:
     return labels
 
 
-def read_mask_set(found: Path, mask_names: str = "") -> MaskSet:
-    """`found` is the folder of masks, or Context's JSON; its name tells the dataset. `mask_names` is a file."""
+def _is_pascals(root: Path, images: Sequence[Path]) -> bool:
+    return all(re.fullmatch(r"20\d\d_\d{6}", image.stem) for image in images) or root.resolve().name.startswith("VOC20")
+
+
+def _find_names(root: Path, layout: str, mask_names: str, images: Sequence[Path]) -> tuple[str, Labels]:
+    """The public dataset that this is, if any, and its classes. Those can be renamed, but not counted otherwise."""
+    if layout and mask_names == layout:
+        return layout, read_labels(CONFIGS / f"classes/{layout}.txt")
+    files = [Path(mask_names).expanduser()] if mask_names else look_in(root, NAME_FILES)
+    if not layout:
+        return "", read_labels(files[0] if files else root / "classes.txt")
+    published = read_labels(CONFIGS / f"classes/{layout}.txt")
+    if not files:
+        readings = "give mask_names=FILE for classes of your own, or mask_names=voc for Pascal's"
+        require(layout != "voc" or _is_pascals(root, images), f"{root} has VOC's layout, but other images: {readings}")
+        return layout, published
+    names = read_labels(files[0])
+    if layout == "voc":  # its masks hold the labels themselves, as a user's do
+        return "", names
+    require(len(names) == len(published), f"{files[0]}: expected {len(published)} names, as {published.path} has")
+    return layout, Labels(files[0], ((files[0], *pair) for pair in zip(published, names.values(), strict=True)))
+
+
+def read_mask_set(found: Path, mask_names: str, census: Census, asked_for: bool) -> MaskSet:
+    """`found` is the folder of masks, or Context's JSON; its name tells the layout. `mask_names` may be a file."""
     kind = found.name.lower()
     require(found.is_dir() or kind.endswith(".json"), f"segmentation: {found} is a file; expected a dataset's folder")
-    dataset = {"segmentationclass": "voc", "val2017": "coco", "masks": ""}.get(kind, "context")
+    layout = {"segmentationclass": "voc", "val2017": "coco", "masks": ""}.get(kind, "context")
     root = found.parent
 
-    file = Path(mask_names).expanduser() if mask_names else in_either_case(root / "classes.txt")
-    names = read_labels(CONFIGS / f"classes/{dataset}.txt" if dataset else file)
-    classes = list(read_labels(file).values() if mask_names else names.values())
-    require(len(classes) == len(names), f"mask_names: expected {len(names)} names, as in configs/classes/{dataset}.txt")
-    require(without_background(classes) and max(names) < 2**16, f"{file}: expected ids from 0 to 65535")
-
-    masks: Sequence[Path | Segments]
+    masks: Sequence[Any]
     if found.is_file():
         images, masks = _read_context_json(found)
     else:
-        images = _find_images(found, dataset)
+        images = _find_images(found, layout)
         masks = _find_masks(found, images)
     for path in [*images, *masks]:
         if isinstance(path, Path):
             require(path.is_file(), f"{path}: no such file")
     require(images and len({image.stem for image in images}) == len(images), f"{root}: no images, or two of one name")
+
+    dataset, names = _find_names(root, layout, mask_names, images)
+    classes = list(names.values())
+    require(without_background(classes) and max(names) < 2**16, f"{names.path}: expected ids from 0 to 65535")
+    if not dataset:
+        values = (np.unique(_read_values(mask)).tolist() for mask in masks if isinstance(mask, Path))
+        names.require_no_title(itertools.chain.from_iterable(values))
+    notes.warning(f"segmentation: {len(classes)} classes from {names.path}: {preview(classes)}")
+    is_new = census.add_test(file_items(root, images, [str(classes)] * len(images)), "segmentation", asked_for)
+    images = list(itertools.compress(images, is_new))
+    masks = list(itertools.compress(masks, is_new))
     return MaskSet(dataset, images, masks, classes, _label_table(list(names), dataset, found.is_file()))

@@ -10,6 +10,8 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import center_crop
 
+MAX_VALUES = 2**25  # of enlarged maps that are held at once
+
 
 def centre_crop(image: Image.Image, size: Sequence[int]) -> np.ndarray:
     """(H, W, 3). For 224 x 224: the short side to 256, then the middle."""
@@ -32,8 +34,8 @@ def _weighted_neighbours(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tens
     length = x.shape[axis]
     places = ((torch.arange(count, device=x.device).double() + 0.5) * (length / count) - 0.5).float()
     index = places.floor().long()
-    before = x.index_select(axis, index.clamp(0, length - 1))
-    after = x.index_select(axis, (index + 1).clamp(0, length - 1))
+    before = x.index_select(axis, index.clamp(0, length - 1)).int()
+    after = x.index_select(axis, (index + 1).clamp(0, length - 1)).int()
     weight = (2048 * (places - places.floor())).round().int()
     weight = weight.view([count if dimension == axis else 1 for dimension in range(x.ndim)])
     return before * (2048 - weight), after * weight
@@ -41,11 +43,20 @@ def _weighted_neighbours(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tens
 
 def resize_like_opencv(pixels: Tensor, height: int, width: int) -> Tensor:
     """(B, H, W, 3) from 0 to 255, bilinear without antialiasing, in OpenCV's fixed point."""
-    left, right = _weighted_neighbours(pixels.int(), 2, width)
+    left, right = _weighted_neighbours(pixels, 2, width)
     above, below = _weighted_neighbours((left + right) >> 4, 1, height)
     return ((above >> 16) + (below >> 16) + 2) >> 2
 
 
 def enlarged_argmax(maps: Tensor, size: Sequence[int]) -> Tensor:
     """(B, any, h, w) -> (B, *size): which map is highest, once enlarged."""
-    return F.interpolate(maps, tuple(size), mode="bilinear").max(1).indices
+    at_once = max(MAX_VALUES // (len(maps) * size[0] * size[1]), 1)
+    first, *others = maps.split(at_once, dim=1)
+    dtype = torch.uint8 if maps.shape[1] <= 256 else torch.int32
+    highest, labels = F.interpolate(first, tuple(size), mode="bilinear").max(1)
+    labels = labels.to(dtype)
+    for number, part in enumerate(others, 1):
+        values, indices = F.interpolate(part, tuple(size), mode="bilinear").max(1)
+        labels = torch.where(values > highest, indices.to(dtype) + number * at_once, labels)
+        highest.clamp_(min=values)
+    return labels.long()

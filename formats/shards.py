@@ -1,5 +1,6 @@
 """WebDataset's tar files, read in any order through an index."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -7,21 +8,23 @@ import re
 import tarfile
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from io import FileIO
 from pathlib import Path
 
 import numpy as np
 
+from formats.census import Item, file_items
 from formats.dataset_paths import is_shard
-from formats.errors import as_user_error, notes, require
+from formats.errors import UserError, as_user_error, notes, require
 from formats.files import atomic_write
 from formats.images import IMAGE_SUFFIXES
-from formats.samples import Sample, read_photo
+from formats.samples import Photo, Sample
 from formats.text import MAX_TEXT_LENGTH, require_short
 
 CAPTION_SUFFIXES = (".txt", ".text")
 CLASS_SUFFIXES = (".cls",)
+INDEX_VERSION = 2  # raise it when a shard's index would change
 INDEX_ROW = np.dtype([("image_at", "<u8"), ("image_size", "<u4"), ("text_at", "<u8"), ("text_size", "<u4")])
 
 
@@ -31,6 +34,7 @@ class _Entry:
 
     image: tuple[int, int] = (0, 0)
     text: tuple[int, int] = (0, 0)
+    suffixes: list[str] = field(default_factory=list)
 
     @property
     def is_complete(self) -> bool:
@@ -38,25 +42,31 @@ class _Entry:
 
 
 def _list_entries(archive: tarfile.TarFile, text_suffixes: Sequence[str]) -> list[_Entry]:
-    entries: list[_Entry] = []
-    latest: dict[str, _Entry] = {}  # by the name up to its first dot
+    entries: list[tuple[str, _Entry]] = []
+    latest: dict[str, _Entry] = {}  # by the name without its suffix
     for member in archive:
-        match = re.fullmatch(r"((?:.*/)?[^./]+)(\.[^/]+)", member.name)
+        match = re.fullmatch(r"((?:.*/)?[^./][^/]*)(\.[^./]+)", member.name)
         if not match or not member.isfile():
             continue
         key = match[1]
         suffix = match[2].lower()
         if suffix not in IMAGE_SUFFIXES and suffix not in text_suffixes:
             continue
-        is_reused = key in latest and latest[key].is_complete and latest[key] is not entries[-1]
-        if key not in latest or is_reused:
-            latest[key] = _Entry()
-            entries.append(latest[key])
+        entry = latest.get(key)
+        if not entry or suffix in entry.suffixes or (entry.is_complete and entry is not entries[-1][1]):
+            entry = latest[key] = _Entry()
+            entries.append((key, entry))
+        entry.suffixes.append(suffix)
         if suffix in text_suffixes:
-            latest[key].text = (member.offset_data, member.size)
+            entry.text = (member.offset_data, member.size)
         else:
-            latest[key].image = (member.offset_data, member.size)
-    return entries
+            entry.image = (member.offset_data, member.size)
+
+    def is_extra(key: str, entry: _Entry) -> bool:  # such as 7.mask.png beside 7.jpg and 7.txt
+        owner = re.sub(r"\.[^/]*$", "", key)
+        return not entry.is_complete and owner != key and owner in latest
+
+    return [entry for key, entry in entries if not is_extra(key, entry)]
 
 
 @functools.lru_cache(maxsize=2)
@@ -72,7 +82,7 @@ class Shard:
         self.path = path
         self.text_suffixes = text_suffixes
         status = path.stat()
-        version = repr([str(path.resolve()), status.st_size, status.st_mtime_ns, text_suffixes, INDEX_ROW.descr])
+        version = repr([str(path.resolve()), status.st_size, status.st_mtime_ns, text_suffixes, INDEX_VERSION])
         self.index = index_folder / f"{hashlib.sha256(version.encode()).hexdigest()[:32]}.index"
 
     def write_index(self) -> None:
@@ -95,20 +105,36 @@ class Shard:
     def __len__(self) -> int:
         return self.index.stat().st_size // INDEX_ROW.itemsize
 
-    def __getitem__(self, number: int) -> Sample:
+    def _read(self, number: int, member: str) -> bytes:
         source = f"{self.path}: sample {number}"
-        with as_user_error(source, OSError, UnicodeError):
+        with as_user_error(source, OSError):
             archive, index = _open(self.path, self.index)
-            row = os.pread(index.fileno(), INDEX_ROW.itemsize, number * INDEX_ROW.itemsize)
-            image_at, image_size, text_at, text_size = np.frombuffer(row, INDEX_ROW)[0]
-            require(image_at, f"{source}: has no image")
-            require(text_at, f"{source}: has no text")
-            may_be_short = text_size <= 4 * MAX_TEXT_LENGTH  # UTF-8 takes up to 4 bytes a character
+            row = np.frombuffer(os.pread(index.fileno(), INDEX_ROW.itemsize, number * INDEX_ROW.itemsize), INDEX_ROW)[0]
+            require(row[f"{member}_at"], f"{source}: has no {member}")
+            may_be_short = row["text_size"] <= 4 * MAX_TEXT_LENGTH  # UTF-8 takes up to 4 bytes a character
             require(may_be_short, f"{source}: its text is past the limit of {MAX_TEXT_LENGTH:,} characters")
-            image = read_photo(source, os.pread(archive.fileno(), image_size, image_at))
-            text = os.pread(archive.fileno(), text_size, text_at).decode("utf-8-sig")
+            return os.pread(archive.fileno(), row[f"{member}_size"], row[f"{member}_at"])
+
+    def text(self, number: int) -> str:
+        source = f"{self.path}: sample {number}"
+        with as_user_error(source, UnicodeError):
+            text = self._read(number, "text").decode("utf-8-sig")
         require_short(text, source)
-        return Sample(image, [text])
+        return text
+
+    def __getitem__(self, number: int) -> Sample:
+        return Sample(Photo(f"{self.path}: sample {number}", self._read(number, "image")), [self.text(number)])
+
+    def label(self) -> str:
+        """What tells it from another shard of its name, without reading it all: its length and its first text."""
+        with contextlib.suppress(UserError):
+            return f"{len(self)} {self.text(0) if len(self) else ''}"
+        return str(len(self))
+
+
+def shard_items(shards: Sequence[Shard]) -> list[Item]:
+    paths = [shard.path for shard in shards]
+    return file_items(paths[0].parent, paths, (shard.label() for shard in shards)) if shards else []
 
 
 @dataclass

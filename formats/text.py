@@ -1,11 +1,11 @@
-"""Text files as people save them: lines, JSON, tables, class names and prompt templates."""
+"""Text files as people save them: lines, JSON, tables and prompt templates."""
 
 import csv
 import io
 import itertools
 import json
 import os
-import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ def read_text(path: Path) -> str:
         try:
             return path.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError as error:
+            is_binary = b"\0" in error.object and not error.object.startswith((BOM_UTF16_LE, BOM_UTF16_BE))
+            require(not is_binary, f"{path}: a binary file, where text is expected; export a spreadsheet as CSV")
             line = error.object.count(b"\n", 0, error.start) + 1
             raise UserError(f"{path}:{line}: not UTF-8 text; save it as that") from None
 
@@ -81,47 +83,6 @@ def read_table(path: Path, *columns: str) -> list[tuple[str, dict[str, str]]] | 
     except csv.Error as error:
         raise UserError(f"{path}:{start + reader.line_num}: {error}; is a quote left open?") from None
     return rows
-
-
-LabelRow = tuple[object, Any, Any]  # source, id and name, not yet checked
-
-
-def _labels_in_json(path: Path) -> list[LabelRow]:
-    loaded = read_json(path)
-    require(isinstance(loaded, dict | list), f"{path}: expected names by id, ids by name, or a list of names")
-    items = list(loaded.items() if isinstance(loaded, dict) else enumerate(loaded))
-    if all(str(key).isdecimal() for key, _ in items):
-        return [(path, number, name) for number, name in items]
-    return [(path, number, name) for name, number in items]
-
-
-def _labels_in_lines(path: Path) -> list[LabelRow]:
-    lines = [(source, line) for source, line in read_lines(path) if not line.startswith("# ")]
-    numbered = [(source, re.fullmatch(r'(\d+)[\s,;]+"?(.+?)"?', line)) for source, line in lines]
-    ids = [int(match[1]) for _, match in numbered if match]
-    if len(ids) > len(lines) / 2 and min(ids) <= 1:  # "100 metres" is a name
-        return [(source, match[1], match[2]) if match else (source, None, None) for source, match in numbered]
-    require(path.suffix.lower() != ".csv", f"{path}: expected a header with the columns id and name")
-    has_title = lines and re.fullmatch(r"((class|label|name)(e?s)?[ _]?)+|#.*|.*:", lines[0][1], re.IGNORECASE)
-    require(not has_title, f"{path}: the first line looks like a title, which would shift every id; remove it")
-    return [(source, number, line) for number, (source, line) in enumerate(lines)]
-
-
-def read_labels(path: Path) -> dict[int, str]:
-    """Names by id, from a table of `id,name`, lines of `ID NAME` or of names alone, or JSON either way round."""
-    if path.suffix.lower() == ".json":
-        rows = _labels_in_json(path)
-    elif (table := read_table(path, "id", "name")) is not None:
-        rows = [(source, row["id"].removesuffix(".0"), row["name"]) for source, row in table]
-    else:
-        rows = _labels_in_lines(path)
-    names: dict[int, str] = {}
-    for source, number, name in rows:
-        require(str(number).isdecimal() and isinstance(name, str) and name, f"{source}: expected an id and a name")
-        require(int(number) not in names, f"{source}: id {number} is given twice")
-        names[int(number)] = name
-    require(names, f"{path}: holds no class names")
-    return dict(sorted(names.items()))
 
 
 def read_templates(key: str, value: str) -> list[str]:

@@ -1,13 +1,16 @@
 """Chosen frames of a video: a file that FFmpeg reads, or a folder of pictures."""
 
 import bisect
+import contextlib
+import functools
 import itertools
 import math
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,11 +18,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from formats.errors import UserError, as_user_error, import_optional, require
-from formats.images import MAX_PIXELS, list_images, read_image
+from formats.files import list_files
+from formats.images import IMAGE_SUFFIXES, MAX_PIXELS, is_image, read_image
 
+# These count as videos even when they are broken. Any other file counts if FFmpeg finds moving pictures in it.
 VIDEO_SUFFIXES = {".mp4", ".avi", ".webm", ".mkv", ".mov", ".m4v", ".mpg", ".mpeg", ".wmv", ".flv", ".ogv", ".gif"}
+VIDEO_SUFFIXES |= {".mts", ".m2ts", ".ts", ".3gp", ".3g2", ".vob", ".mxf", ".asf", ".dv", ".y4m"}
+HDR_TRANSFERS = (16, 18)  # FFmpeg's numbers for PQ and HLG
+WIDE_PRIMARIES = (9, 11, 12)  # and for BT.2020 and the two P3
 TIMED_CODECS = ("h264", "hevc", "vp9", "libdav1d")  # those with one frame to a packet
 Chooser = Callable[[int], np.ndarray]  # the number of frames in a video -> the indices that are wanted
+
+
+class Picture(NamedTuple):
+    pixels: np.ndarray  # (h, w, 3) upright RGB
+    pixel_shape: float = 1  # a pixel's width over its height, which DV and broadcast video stretch
 
 
 def spaced_frames(count: int, frames: int, phase: float | np.ndarray) -> np.ndarray:
@@ -38,6 +51,21 @@ def open_video(path: Path) -> tuple[Any, Any]:
     codec.thread_type = "AUTO"
     codec.thread_count = torch.get_num_threads()
     return container, stream
+
+
+def is_video(path: str) -> bool:
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix in VIDEO_SUFFIXES:
+        return True
+    if suffix in IMAGE_SUFFIXES or not os.path.isfile(path):
+        return False
+    av = import_optional("av", "video")
+    with contextlib.suppress(UserError, av.FFmpegError):
+        container, stream = open_video(Path(path))
+        with container:  # FFmpeg also opens still pictures, songs with a cover, playlists, and text as terminal art
+            is_other = re.fullmatch(r"image2|.*_pipe|tty|bin|xbin|adf|idf|hls|dash|concat", container.format.name)
+            return not is_other and av.stream.Disposition.attached_pic not in stream.disposition
+    return False
 
 
 def read_timestamps(path: Path, container: Any, stream: Any) -> tuple[list[Any], list[Any]]:
@@ -115,41 +143,89 @@ def decode_in_order(path: Path, wanted: set[int]) -> tuple[list[Any], int]:
     return found, count
 
 
-def decode_video(path: Path, choose: Chooser) -> tuple[np.ndarray, list[Any]]:
-    """The chosen indices, which count frames as the decoder gives them, and each distinct one's frame, in order."""
+def decode_video(path: Path, choose: Chooser) -> tuple[np.ndarray, list[Any], float]:
+    """The chosen indices, which count frames as the decoder does; each distinct one's frame; the pixels' shape."""
     with as_user_error(path, import_optional("av", "video").FFmpegError):
         container, stream = open_video(path)
         with container:
+            pixel_shape = float(stream.sample_aspect_ratio or 1)
             times, keyframes = read_timestamps(path, container, stream)
             count = len(times)
             if can_seek(container, stream.codec_context, times, keyframes):
                 indices = choose(count)
                 wanted = np.sort(times)[np.unique(indices)].tolist()
                 if frames := decode_by_time(container, stream, wanted, sorted(keyframes)):
-                    return indices, frames
+                    return indices, frames, pixel_shape
         for _ in range(2):  # again, if packets and frames differ in number
             require(count, f"{path}: has no frames")
             indices = choose(count)
             frames, decoded = decode_in_order(path, set(indices.flat))
             if decoded == count:
-                return indices, frames
+                return indices, frames, pixel_shape
             count = decoded
     raise UserError(f"{path}: decodes to another number of frames each time")
 
 
-def read_pictures(path: Path, choose: Chooser) -> tuple[np.ndarray, Iterator[np.ndarray]]:
-    """The chosen indices, and each distinct one's upright (h, w, 3) RGB picture, in order."""
+def is_flow(name: str) -> bool:
+    """Whether a picture is optical flow, as TSN and mmaction2 name it."""
+    return bool(re.match(r"flow|[xy]_\d+\.", name, re.IGNORECASE))
+
+
+def list_frames(folder: Path) -> list[Path]:
+    """Its pictures in numerical order. They must be one series, such as img_1.jpg, img_2.jpg, or have no pattern."""
+    files = [file for file in list_files(folder) if not is_flow(file.name) and is_image(file)]
+    require(files, f"{folder}: a folder, but it holds no frames")
+    series = {(file.parent, re.sub(r"\d+", "", file.stem)): file for file in files}
+    if 1 < len(series) <= len(files) / 2:
+        first, second, *_ = (file.relative_to(folder) for file in series.values())
+        raise UserError(f"{folder}: its frames could be those like {first} or like {second}; keep one series in it")
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))  # 2 before 10
+
+
+@functools.lru_cache(maxsize=4)
+def _srgb_filter(source: str) -> Any:
+    """Kept, since FFmpeg takes over a second to make its table of colours."""
+    graph = import_optional("av.filter", "video").Graph()
+    graph.threads = 1  # threads would not survive a loader's fork
+    scale = graph.add("scale", "out_transfer=iec61966-2-1:out_primaries=bt709")
+    graph.link_nodes(graph.add("buffer", source), scale, graph.add("format", "rgb24"), graph.add("buffersink"))
+    graph.configure()
+    return graph
+
+
+def to_srgb(frame: Any, converter: Any) -> np.ndarray:
+    """(h, w, 3). PyAV's converter applies the frame's matrix, but neither its transfer curve nor its primaries."""
+    if frame.color_trc not in HDR_TRANSFERS and frame.color_primaries not in WIDE_PRIMARIES:
+        return converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+    layout = f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1"
+    graph = _srgb_filter(f"{layout}:colorspace={frame.colorspace}:range={frame.color_range}")
+    graph.push(frame)
+    return graph.pull().to_ndarray()
+
+
+def as_displayed(frames: Sequence[Any], pixel_shape: float, path: Path) -> Iterator[Picture]:
+    """In sRGB, and turned and mirrored by the display matrix, whose rows say where the stored x and y go."""
+    av = import_optional("av", "video")
+    converter = av.video.reformatter.VideoReformatter()
+    matrix = frames[0].side_data.get("DISPLAYMATRIX")
+    (x_to_x, x_to_y), (y_to_x, y_to_y) = np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2] if matrix else np.eye(2)
+    for frame in frames:
+        with as_user_error(f"{path}: FFmpeg cannot convert its colours (matrix {frame.colorspace})", av.FFmpegError):
+            pixels = to_srgb(frame, converter)
+        if abs(x_to_y) > abs(x_to_x):
+            yield Picture(pixels.swapaxes(0, 1)[:: int(np.sign(x_to_y)), :: -1 if y_to_x < 0 else 1], 1 / pixel_shape)
+        else:
+            yield Picture(pixels[:: -1 if y_to_y < 0 else 1, :: -1 if x_to_x < 0 else 1], pixel_shape)
+
+
+def read_pictures(path: Path, choose: Chooser) -> tuple[np.ndarray, Iterator[Picture]]:
+    """The chosen indices, and each distinct one's picture, in order."""
     if path.is_dir():
-        files = list_images(path)
-        files.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))  # 2 before 10
-        require(files, f"{path}: a folder, but it holds no frames")
+        files = list_frames(path)
         indices = choose(len(files))
-        return indices, (np.array(read_image(files[index])) for index in np.unique(indices))
-    indices, frames = decode_video(path, choose)
-    converter = import_optional("av.video.reformatter", "video").VideoReformatter()
-    quarter_turns = round(frames[0].rotation / 90)
-    pictures = (converter.reformat(frame, format="rgb24", threads=1).to_ndarray() for frame in frames)
-    return indices, (np.rot90(picture, quarter_turns) for picture in pictures)
+        return indices, (Picture(np.array(read_image(files[index]))) for index in np.unique(indices))
+    indices, frames, pixel_shape = decode_video(path, choose)
+    return indices, as_displayed(frames, pixel_shape, path)
 
 
 def resize(frames: Tensor, height: int, width: int) -> Tensor:
@@ -161,9 +237,10 @@ def read_frames(path: Path, choose: Chooser, short_side: int) -> Tensor:
     """The chosen frames of a video file or a folder of pictures, upright and resized: (..., 3, h, w) uint8."""
     indices, pictures = read_pictures(path, choose)
     frames: list[Tensor] = []
-    for picture in pictures:
+    for picture, pixel_shape in pictures:
         if not frames:
-            height, width = picture.shape[:2]
+            height = len(picture)
+            width = round(picture.shape[1] * pixel_shape)
             require(max(height, width) <= 20 * min(height, width), f"{path}: {width} x {height} is narrower than 20:1")
             factor = short_side / min(height, width)
             size = int(height * factor + 0.5), int(width * factor + 0.5)

@@ -16,8 +16,9 @@
 export MASTER_ADDR=$SLURMD_NODENAME  # this script runs on the first node
 export MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
 
-# SLURM sends USR1 to the ranks themselves. torchrun has to ignore it, or it would die before they have saved.
+# SLURM signals only torchrun, which passes USR1 on. It kills ranks that need longer than this; torch 2.11 allows 30 s.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=110
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit bash -c '
-    trap "" USR1
     exec torchrun --nnodes="$SLURM_NNODES" --node-rank="$SLURM_NODEID" --nproc-per-node="$SLURM_GPUS_ON_NODE" \
-        --master-addr="$MASTER_ADDR" --master-port="$MASTER_PORT" "$@"' bash "$@"
+        --master-addr="$MASTER_ADDR" --master-port="$MASTER_PORT" \
+        --signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 "$@"' bash "$@"

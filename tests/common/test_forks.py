@@ -12,9 +12,8 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-import train_star as star
 from tests.conftest import TASKS
-from tests.star.support import config, tiny_arguments
+from tests.star.support import config, read_faces, tiny_arguments
 from tests.support import ENV, ROOT, TORCHRUN, assert_same_run, checkpoint, launch, log, metrics
 
 SCRIPTS = [f"train_{name}" for name in TASKS]
@@ -57,7 +56,7 @@ def test_the_files_that_the_manual_names_are_a_whole_fork(task, tmp_path):
 def test_the_manuals_dataset_gives_the_run_that_wflws_layout_gives(tasks, tmp_path):
     task = tasks("star")
     for split in ("train", "test"):
-        faces = star.read_faces(config("wflw", f"data={task.data}"), split)
+        faces = read_faces(config("wflw", f"data={task.data}"), split)
         rows = [{"image": shutil.copy(face.path, tmp_path), "points": face.points.tolist()} for face in faces]
         (tmp_path / f"{split}.json").write_text(json.dumps(rows))
     task.start(tmp_path / "run", f"data={tmp_path}", source=changed_copy("Add a dataset", task, tmp_path)).end()

@@ -10,14 +10,14 @@ import tracemalloc
 import numpy as np
 import pytest
 
-import train_star as star
 import train_visdial as visdial
-from formats.action_lists import DataFolder, read_videos
 from formats.captions import read_captions
 from formats.samples import Listed
 from formats.shards import Shard
 from tests.groupvit.support import write_tar
 from tests.star.support import config as star_config
+from tests.star.support import read_faces
+from tests.video_clip.test_lists import video_set
 from tests.visdial.support import config as visdial_config
 from tests.visdial.support import write_features
 
@@ -37,20 +37,20 @@ def wflw_list(folder, count):
     listing = folder / "WFLW_annotations/list_98pt_rect_attr_train_test/list_98pt_rect_attr_train.txt"
     touch([listing, *(folder / f"{n}.jpg" for n in range(count))])
     listing.write_text("".join(f"{' '.join(NUMBERS)}{' 0' * 10} {n}.jpg\n" for n in range(count)))
-    return lambda: len(star.read_faces(star_config("wflw", f"data={folder}"), "train"))
+    return lambda: len(read_faces(star_config("wflw", f"data={folder}"), "train"))
 
 
 def tsv_with_holes(folder, count):
     touch(folder / f"{n}.jpg" for n in range(count) if n % 50)
     (folder / "train.tsv").write_text("".join(f"{n}.jpg\t0\t{','.join(NUMBERS)}\t1\t5\t5\n" for n in range(count)))
-    return lambda: len(star.read_faces(star_config("wflw", f"data={folder}"), "train"))
+    return lambda: len(read_faces(star_config("wflw", f"data={folder}"), "train"))
 
 
 def pts_files(folder, count):
     touch(folder / f"train/{n}.jpg" for n in range(count))
     for n in range(count):
         (folder / f"train/{n}.pts").write_text(f"{{\n{' '.join(NUMBERS)}\n}}")
-    return lambda: len(star.read_faces(star_config("wflw", f"data={folder}"), "train"))
+    return lambda: len(read_faces(star_config("wflw", f"data={folder}"), "train"))
 
 
 def videos_of_few_names(folder, count):
@@ -58,14 +58,21 @@ def videos_of_few_names(folder, count):
     touch(folder / name for name in names)
     (folder / "train.txt").write_text("".join(f"{name} {n % 400}\n" for n, name in enumerate(names)))
     (folder / "labels.txt").write_text("".join(f"class {n}\n" for n in range(400)))
-    return lambda: len(read_videos(DataFolder(folder), "train", "", "").paths)
+    return lambda: len(video_set(folder, "train").paths)
+
+
+def videos_of_one_name(folder, count):
+    touch(folder / f"videos/clip{n}/rgb.mp4" for n in range(count))
+    (folder / "train.txt").write_text("".join(f"clip{n}/rgb.mp4 {n % 2}\n" for n in range(count)))
+    (folder / "labels.txt").write_text("sit\nrun")
+    return lambda: len(video_set(folder, "train").paths)
 
 
 def kinetics_table(folder, count):
     touch(folder / f"train/{n:011}_000001_000011.mp4" for n in range(count))
     rows = "".join(f"class {n % 400},{n:011},1,11\n" for n in range(count))
     (folder / "train.csv").write_text("label,youtube_id,time_start,time_end\n" + rows)
-    return lambda: len(read_videos(DataFolder(folder), "train", "", "").paths)
+    return lambda: len(video_set(folder, "train").paths)
 
 
 def caption_table(folder, count):
@@ -104,6 +111,7 @@ USUAL = {
     tsv_with_holes: 7500,
     pts_files: 3150,
     videos_of_few_names: 24_000,
+    videos_of_one_name: 2400,
     kinetics_table: 24_000,
     caption_table: 160_000,
     coco_captions: 60_000,

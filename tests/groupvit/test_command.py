@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 import train_groupvit as groupvit
+from formats.census import Census
 from formats.dataset_paths import expand_braces
 from formats.errors import UserError
 from formats.masks import read_mask_set
@@ -243,7 +244,10 @@ def test_a_checkpoint_of_format_1_opens(scenes, tmp_path):
 def test_the_demo_learns_all_three_tasks(tmp_path):
     launch(sys.executable, ROOT / "demo.py", "groupvit", cwd=tmp_path)
     scores = metrics(tmp_path / "runs/groupvit_demo")
-    truths = [torch.tensor(labels) for _, labels in read_mask_set(tmp_path / "data/groupvit_demo/masks")]
+    truths = [
+        torch.tensor(labels)
+        for _, labels in read_mask_set(tmp_path / "data/groupvit_demo/masks", "", Census(tmp_path, {}, False), False)
+    ]
     intersection, union = sum(groupvit.count_overlap(torch.zeros_like(truth), truth, 7) for truth in truths)
     assert 100 * (intersection / union).mean() == pytest.approx(10.8, abs=0.05)  # as the demo says
     assert scores["top1"] > 35 and scores["rank1"] > 30 and scores["miou"] > 20

@@ -20,10 +20,12 @@ from PIL import Image
 import common
 import train_groupvit as groupvit
 from formats import rand_augment
+from formats.census import Census
 from formats.dataset_paths import expand_braces
 from formats.errors import UserError
 from formats.masks import IGNORED
 from formats.resizing import resize_like_opencv
+from formats.samples import Photo
 from formats.text import read_templates
 from formats.tokenizer import ClipTokenizer
 from tests.groupvit.support import CPU, config, picture, write_tar
@@ -34,7 +36,12 @@ PAIRS = [("0.jpg", picture(0)), ("0.txt", "zero"), ("1.jpg", picture(100)), ("1.
 
 def run_on(data, *opts, training=True, workers=0):
     cfg = config(f"data={data}", f"index_folder={data}/.index", *opts, name="groupvit_finetune")
-    return types.SimpleNamespace(cfg=cfg, workers=workers, spec=types.SimpleNamespace(training=training))
+    return types.SimpleNamespace(
+        cfg=cfg,
+        workers=workers,
+        spec=types.SimpleNamespace(training=training),
+        census=Census(cfg.data_path, {}, training),
+    )
 
 
 def tree(folder, files):
@@ -49,7 +56,7 @@ def tree(folder, files):
 
 def training_pairs(data, *opts, **options):
     samples = groupvit.read_training_set(run_on(data, *opts, **options), None).samples
-    return [(round(np.mean(sample.image), -1), *sample.texts) for sample in samples]
+    return [(round(np.mean(sample.photo.read()), -1), *sample.texts) for sample in samples]
 
 
 def only_test_set(data, *opts, **options):
@@ -113,10 +120,12 @@ def test_a_folders_test_files_are_not_trained_on(tmp_path):
     )
     assert training_pairs(tmp_path) == [(0, "a"), (0, "b")]
     (tmp_path / "test.csv").touch()
-    with pytest.raises(UserError, match=r"train_data: name one of .*all\.csv, .*test\.csv"):
+    assert training_pairs(tmp_path) == [(0, "a"), (0, "b")]
+    (tmp_path / "more.csv").touch()
+    with pytest.raises(UserError, match=r"train_data: name one of .*all\.csv, .*more\.csv"):
         training_pairs(tmp_path)
     (tmp_path / "all.csv").unlink()
-    (tmp_path / "test.csv").unlink()
+    (tmp_path / "more.csv").unlink()
     with pytest.raises(UserError, match="only test files"):
         training_pairs(tmp_path)
 
@@ -157,10 +166,10 @@ def test_broken_samples_are_named(tmp_path):
         ("5.jpg", picture()),
         ("5.txt", b"\xff"),
     ]
-    samples = groupvit.read_pairs(run_on(tmp_path), [write_tar(tmp_path / "0.tar", PAIRS + broken)], "train")
+    samples = groupvit.read_training_set(run_on(write_tar(tmp_path / "0.tar", PAIRS + broken).parent), None).samples
     for number, cause in enumerate(["has no text", "has no image", "cannot identify", "'utf-8' codec"], 2):
         with pytest.raises(UserError, match=rf"0\.tar: sample {number}: {cause}"):
-            samples[number]
+            samples[number].photo.read()
 
 
 def test_what_a_worker_holds_does_not_grow_with_a_shard(tmp_path):
@@ -168,7 +177,9 @@ def test_what_a_worker_holds_does_not_grow_with_a_shard(tmp_path):
         write_tar(
             tmp_path / f"{name}.tar", [(f"{n}{suffix}", b"x") for n in range(count) for suffix in (".jpg", ".txt")]
         )
-    small, large = (pickle.dumps(groupvit.read_pairs(run_on(tmp_path), [tmp_path / f"{n}.tar"], "train")) for n in "ab")
+    small, large = (
+        pickle.dumps(groupvit.read_training_set(run_on(tmp_path, f"train_data={n}.tar"), None)) for n in "ab"
+    )
     assert len(small) == len(large)
 
 
@@ -405,14 +416,26 @@ def test_prompts():
 
 
 @pytest.mark.parametrize("size", [(500, 375), (40, 30), (1, 1), (900, 2)])
-def test_the_crop_is_pillows(size, monkeypatch):
+def test_the_crop_is_resized_as_by_pillow(size):
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8))
-    boxes, crop = [], Image.Image.crop
-    monkeypatch.setattr(Image.Image, "crop", lambda self, box: boxes.append(box) or crop(self, box))
-    common.seed_host(0)
     ours, _ = groupvit.augment(image, config("image_size=[96,32]", "mirror=false", "rand_augment=0"))
-    expected = crop(image, boxes[0]).resize((32, 96), Image.Resampling.BILINEAR)
+    expected = image.resize((32, 96), Image.Resampling.BILINEAR)
     assert np.abs(np.asarray(ours, int) - np.asarray(expected)).max() <= 1
+
+
+@pytest.mark.parametrize("turn", [1, 3, 6])
+@pytest.mark.parametrize(("side", "decoded"), [(70, 70), (128, 64), (300, 75), (600, 75)])
+def test_a_jpeg_is_decoded_no_larger_than_its_crop_needs(tmp_path, turn, side, decoded):
+    cells = np.random.default_rng(0).integers(256, size=(7, 9, 3), dtype=np.uint8)
+    exif = Image.Exif()
+    exif[274] = turn
+    Image.fromarray(cells).resize((904, 704)).save(tmp_path / "a.jpg", exif=exif, quality=95)
+    photo = Photo(tmp_path / "a.jpg")
+    box = (40, 80, 40 + side, 80 + side)
+    sizes = []
+    crop = photo.read_crop(lambda *size: sizes.append(size) or box, (64, 64))
+    assert sizes == [photo.read().size] and crop.size == (decoded, decoded)
+    assert np.abs(np.asarray(crop, int) - np.asarray(photo.read().crop(box).resize(crop.size))).mean() < 3
 
 
 def test_the_augmentations_draws(monkeypatch):

@@ -21,8 +21,8 @@ from formats.errors import UserError
 from formats.groupvit_weights import RENAMES
 from formats.hub import read_pretrained
 from formats.images import read_image
+from formats.labels import read_labels
 from formats.masks import IGNORED
-from formats.text import read_labels
 from formats.tokenizer import ClipTokenizer
 from tests.groupvit.support import QUIET, REFERENCE, ROOT, call, config, made_up
 from tests.support import HUB_MODEL, hub_file

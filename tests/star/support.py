@@ -1,6 +1,7 @@
 """What the tests of train_star.py share."""
 
 import train_star as star
+from formats.census import Census
 from formats.config import load_config
 from tests.support import ROOT
 
@@ -10,6 +11,11 @@ TINY = ["input_size=32", "stacks=2", "width=16", "depth=2", "batch_size=4", "pre
 
 def config(name="wflw", *opts):
     return load_config(star.Config, ROOT / f"configs/{name}.yml", opts)
+
+
+def read_faces(cfg, split):
+    """As training does."""
+    return star.read_faces(cfg, split, Census(cfg.data_path, {}, training=True))
 
 
 def tiny_arguments(data, output, *opts):

@@ -15,7 +15,7 @@ import train_star as star
 from formats.checkpoints import read_checkpoint
 from formats.config import load_config
 from formats.errors import UserError
-from tests.star.support import REFERENCE, call, config, tiny_arguments
+from tests.star.support import REFERENCE, call, config, read_faces, tiny_arguments
 from tests.support import ENV, ROOT, SHARED, assert_same_run, checkpoint, launch, log, metrics
 
 SCRIPT = ROOT / "train_star.py"
@@ -187,7 +187,7 @@ def test_wandb_mirrors_the_log_offline(drawn, tmp_path):
 
 
 def test_predict(drawn, unbroken, tmp_path):
-    face = star.read_faces(config("wflw", f"data={drawn}"), "test")[0]
+    face = read_faces(config("wflw", f"data={drawn}"), "test")[0]
     turned = tmp_path / "türned photo.PNG"
     exif = Image.Exif()
     exif[0x0112] = 6  # stored on its side
@@ -233,7 +233,7 @@ def test_the_demo_learns_and_its_network_finds_faces(tmp_path):
     run = tmp_path / "runs/star_demo"
     assert log(run)[0]["nme"] > 40 and metrics(run)["nme"] < 5
     cfg = config("star_demo", f"data={tmp_path / 'data/star_demo'}")
-    faces = star.read_faces(cfg, "test")[:12]
+    faces = read_faces(cfg, "test")[:12]
     call("--weights", run / "last.pt", "--output", tmp_path, "--predict", *(face.path for face in faces))
     results = json.loads((tmp_path / "predictions.json").read_text())
     assert sum(result["settled"] for result in results) >= 10

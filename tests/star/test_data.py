@@ -14,7 +14,7 @@ import train_star as star
 from formats.config import load_config
 from formats.errors import UserError
 from formats.images import read_image
-from tests.star.support import REFERENCE, TINY, call, config
+from tests.star.support import REFERENCE, TINY, call, config, read_faces
 from tests.support import ROOT, metrics
 
 
@@ -55,18 +55,18 @@ def test_300w_as_downloaded_and_as_the_authors_tsv(tmp_path):
     faces, cfg = some_faces(6, 68), config("300w", f"data={tmp_path}")
     for folder, face in zip(folders, faces, strict=True):
         write_pts(tmp_path / folder / ("image_092 _01.png" if folder == "ibug" else "image_092_01.png"), *face)
-    assert_faces(star.read_faces(cfg, "train"), faces[:3])
-    raw = star.read_faces(cfg, "test")
+    assert_faces(read_faces(cfg, "train"), faces[:3])
+    raw = read_faces(cfg, "test")
     rows = [tsv_row(f"./rawImages/{folders[n]}/image_092_01.png", faces[n][1] + 1 - 2) for n in (3, 4, 5)]
     (tmp_path / "test.tsv").write_text("\n".join(rows))
-    for found in (raw, star.read_faces(cfg, "test")):
+    for found in (raw, read_faces(cfg, "test")):
         assert_faces(found, faces[3:])
         assert [face.subsets for face in found] == [["common"], ["common"], ["challenging"]]
 
 
 def test_a_missing_part_of_300w_is_named(tmp_path, capsys):
     write_pts(tmp_path / "ibug/a.png", *some_faces(1, 68)[0])
-    star.read_faces(config("300w", f"data={tmp_path}"), "test")
+    read_faces(config("300w", f"data={tmp_path}"), "test")
     assert "helen/testset: MISSING" in capsys.readouterr().out
 
 
@@ -75,10 +75,10 @@ def test_cofw_as_downloaded_and_as_the_authors_tsv(tmp_path):
     faces[4] = faces[4][0][..., 0], faces[4][1]  # grey
     write_mat(tmp_path / "COFW_train_color.mat", faces[:3], "Tr")
     write_mat(tmp_path / "COFW_test_color.mat", faces[3:], "T")
-    assert_faces(star.read_faces(cfg, "train"), faces[:3])
-    assert_faces(star.read_faces(cfg, "test"), faces[3:])
+    assert_faces(read_faces(cfg, "train"), faces[:3])
+    assert_faces(read_faces(cfg, "test"), faces[3:])
     (tmp_path / "test.tsv").write_text(tsv_row("./rawImages/test/1.png", faces[4][1] + 1) + "\t" + ",".join(29 * "1"))
-    assert_faces(star.read_faces(cfg, "test"), faces[4:])
+    assert_faces(read_faces(cfg, "test"), faces[4:])
 
 
 @pytest.mark.parametrize(("name", "offset"), [("300w", -1), ("cofw", 1)])
@@ -108,7 +108,7 @@ def test_own_points_in_a_plain_folder(tmp_path):
     (tmp_path / "my [faces]/._00.pts").write_bytes(b"\0\5\26\7")
     (tmp_path / "own.yml").write_text(f"data: {tmp_path / 'my [faces]'}\npoints: 4\nedges: [[0, 1, 2, 0]]")
     cfg = load_config(star.Config, tmp_path / "own.yml")
-    train, test = ({face.path.stem for face in star.read_faces(cfg, split)} for split in ("train", "test"))
+    train, test = ({face.path.stem for face in read_faces(cfg, split)} for split in ("train", "test"))
     assert (len(train), test) == (10, {"00", "10"}) and not train & test
     call("--config", tmp_path / "own.yml", "--output", tmp_path / "run", "--opts", *TINY, "max_steps=2")
     flags = "--eval", "--weights", tmp_path / "run/last.pt", "--output", tmp_path / "scores"
@@ -131,9 +131,9 @@ def described(faces):
 
 def test_wflws_list_and_the_tsv_agree(tmp_path):
     cfg, tsv = wflw_copy(tmp_path, "test.tsv")
-    from_tsv = star.read_faces(cfg, "test")
+    from_tsv = read_faces(cfg, "test")
     tsv.unlink()
-    assert described(star.read_faces(cfg, "test")) == described(from_tsv[:4])
+    assert described(read_faces(cfg, "test")) == described(from_tsv[:4])
     assert from_tsv[3].subsets == ["makeup", "occlusion"]
 
 
@@ -149,9 +149,9 @@ def test_wflws_list_and_the_tsv_agree(tmp_path):
 )
 def test_lists_as_people_save_them(tmp_path, listing, resave):
     cfg, path = wflw_copy(tmp_path, listing)
-    expected = described(star.read_faces(cfg, "test"))
+    expected = described(read_faces(cfg, "test"))
     path.write_bytes(resave(path.read_text()).encode())
-    assert described(star.read_faces(cfg, "test")) == expected
+    assert described(read_faces(cfg, "test")) == expected
 
 
 @pytest.mark.parametrize(
@@ -168,19 +168,19 @@ def test_bad_rows_are_named(tmp_path, listing, old, new, message):
     cfg, path = wflw_copy(tmp_path, listing)
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(UserError, match=message):
-        star.read_faces(cfg, "test")
+        read_faces(cfg, "test")
 
 
 def test_bad_folders_are_named(tmp_path):
     cfg = config("300w", f"data={tmp_path}")
     with pytest.raises(UserError, match="data: no test faces"):
-        star.read_faces(cfg, "test")
+        read_faces(cfg, "test")
     write_pts(tmp_path / "a.png", *some_faces(1, 5)[0])
     with pytest.raises(UserError, match="a.pts: expected 136 numbers .*points=68.*found 10"):
-        star.read_faces(cfg, "test")
+        read_faces(cfg, "test")
     write_pts(tmp_path / "a.jpg", *some_faces(1, 68)[0])
     with pytest.raises(UserError, match="a.pts: expected one image .* found 2"):
-        star.read_faces(cfg, "test")
+        read_faces(cfg, "test")
 
 
 @pytest.mark.parametrize("folders", [("train", "test", "val"), ("Training", "Validation"), ("trainset", "test_set")])
@@ -189,7 +189,7 @@ def test_folders_named_after_a_split(tmp_path, folders):
     for folder, face in zip(folders, faces, strict=True):
         write_pts(tmp_path / folder / "a.png", *face)
     for split, face in zip(("train", "test"), faces, strict=False):
-        assert_faces(star.read_faces(config("300w", f"data={tmp_path}"), split), [face])
+        assert_faces(read_faces(config("300w", f"data={tmp_path}"), split), [face])
 
 
 @pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK", "I;16"])

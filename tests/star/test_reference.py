@@ -12,7 +12,7 @@ import train_star as star
 from formats.checkpoints import rename
 from formats.star_weights import RENAMES
 from tests.reference.fill import fill
-from tests.star.support import REFERENCE, call, config
+from tests.star.support import REFERENCE, call, config, read_faces
 from tests.support import ROOT, metrics
 
 EXPECTED = np.load(REFERENCE / "expected.npz")
@@ -166,7 +166,7 @@ def test_metrics(name, normaliser):
 
 def test_from_files_to_landmarks(authors_state):
     cfg = config("wflw", f"data={REFERENCE / 'e2e/WFLW'}")
-    faces, size = star.read_faces(cfg, "test"), cfg.input_size
+    faces, size = read_faces(cfg, "test"), cfg.input_size
     boxes = np.stack([face.box for face in faces])
     matrices = [star.crop_matrix(box, size) for box in boxes]
     check([np.vstack([matrix, (0, 0, 1)]) for matrix in matrices], "e2e_matrix", 1e-3)

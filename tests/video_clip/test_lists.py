@@ -5,17 +5,16 @@ import json
 import pytest
 
 from formats.action_lists import (
-    DataFolder,
-    Lists,
     VideoSet,
     pick_shots,
     read_list,
     read_test_sets,
-    read_training_sets,
     read_videos,
 )
+from formats.census import Census
 from formats.errors import UserError
-from formats.text import read_labels
+from formats.labels import read_labels
+from formats.video_folders import DataFolder
 from tests.support import SHARED
 from tests.video_clip.support import config
 
@@ -35,12 +34,16 @@ def named(videos, root):
     return {path.relative_to(root).as_posix(): videos.classes[label] for path, label in pairs}
 
 
-def read(root, part="val", given_list="", labels="", **options):
-    return named(read_videos(DataFolder(root), part, given_list, labels, **options), root)
+def video_set(root, part="val", given_list="", labels="", training=False, **options):
+    return read_videos(DataFolder(root), part, given_list, labels, Census(root, {}, training), **options)
+
+
+def read(root, *arguments, **options):
+    return named(video_set(root, *arguments, **options), root)
 
 
 def read_tests(root, *opts):
-    sets = read_test_sets(DataFolder(root), config(*opts).lists)
+    sets = read_test_sets(DataFolder(root), config(*opts).lists, Census(root, {}, training=False))
     return {prefix: named(videos, root) for prefix, videos in sets.items()}
 
 
@@ -123,7 +126,7 @@ def test_bad_lists_are_refused(tmp_path, text, labels, message):
 
 def test_a_missing_video_is_not_taken_from_another_class(tmp_path):
     tree(tmp_path, {"a/1.mp4": "", "val.txt": "a/1.mp4 0\nb/1.mp4 1\n", "labels.txt": "x\ny"})
-    videos = read_videos(DataFolder(tmp_path), "val", "", "")
+    videos = video_set(tmp_path)
     assert named(videos, tmp_path) == {"a/1.mp4": "x"}
     assert videos.missing == [f"{tmp_path / 'val.txt'}:2: b/1.mp4 is not in {tmp_path}"]
 
@@ -185,14 +188,14 @@ def test_ssv2_as_downloaded(tmp_path):
     names = {"Dropping something": "0", "Moving something up": "1"}
     lists = {"labels/something-something-v2-validation.json": [record], "labels/labels.json": names}
     tree(tmp_path, {name: json.dumps(content) for name, content in lists.items()} | {"v2/7.webm": ""})
-    videos = read_videos(DataFolder(tmp_path), "val", "", "")
+    videos = video_set(tmp_path)
     assert (videos.classes, videos.labels) == (list(names), [1])
 
 
 def test_class_folders_hold_out_a_fifth(tmp_path):
     files = [f"unpacked/{name}/{number}.MP4" for name in ("ride_bike", "run") for number in range(10)]
     tree(tmp_path, [*files, "unpacked/run/._0.MP4", "unpacked/run/cover.jpg", "__MACOSX/run/0.MP4"])
-    train, test = (read(tmp_path, part, hold_out=True) for part in ("train", "val"))
+    train, test = (read(tmp_path, part, training=True) for part in ("train", "val"))
     assert sorted(test.values()) == ["ride bike", "ride bike", "run", "run"]
     assert sorted([*train, *test]) == files == list(read(tmp_path))
 
@@ -200,7 +203,7 @@ def test_class_folders_hold_out_a_fifth(tmp_path):
 def test_train_and_val_folders_and_folders_of_frames(tmp_path):
     tree(tmp_path, ["Train/a/1.mp4", "Train/b/v.2/1.jpg", "Train/b/v.2/2.jpg", "Val/b/3.avi", "test/4.avi"])
     assert read(tmp_path, "train") == {"Train/a/1.mp4": "a", "Train/b/v.2": "b"}
-    test = read_videos(DataFolder(tmp_path), "val", "", "", trained=["a", "b"])
+    test = video_set(tmp_path, trained=["a", "b"])
     assert (test.classes, test.labels) == (["a", "b"], [1])
     tree(tmp_path, {"l.txt": "v.2.avi 1\n", "n.txt": "x\ny"})
     assert read(tmp_path, "val", "l.txt", "n.txt") == {"Train/b/v.2": "y"}
@@ -215,14 +218,6 @@ def test_base_and_novel_classes(tmp_path):
         read_tests(tmp_path, "labels=typo.txt")
     with pytest.raises(UserError, match="novel_list: needed"):
         read_tests(tmp_path, "labels=base.txt", "novel_labels=novel.txt", "val_list=ids.txt")
-
-
-def test_training_on_test_videos_must_be_asked_for(tmp_path, caplog):
-    folder = DataFolder(tree(tmp_path, {"a/1.mp4": "", "a/2.mp4": "", "b/3.mp4": "", "all.txt": "a/2.mp4\nb/3.mp4"}))
-    with pytest.raises(UserError, match="1 test videos are training videos too; give both"):
-        read_training_sets(folder, Lists(train_list="all.txt"))
-    read_training_sets(folder, Lists(train_list="all.txt", val_list="all.txt"))
-    assert "2 test videos are training videos too, such as" in caplog.text
 
 
 def test_shots_are_seeded_and_nested():

@@ -13,7 +13,7 @@ from formats.action_lists import read_list
 from formats.checkpoints import find_weights, rename
 from formats.clip_weights import RENAMES, read_weights
 from formats.hub import read_pretrained
-from formats.text import read_labels
+from formats.labels import read_labels
 from formats.tokenizer import ClipTokenizer
 from formats.videos import decode_video
 from tests.support import HUB_MODEL, ROOT, hub_file

@@ -10,6 +10,7 @@ from PIL import Image
 import common
 import demo
 import train_star as script
+from formats.census import Census
 from tools.bench import timing
 
 RECIPES = [timing.Recipe("wflw", 32, 4)]
@@ -31,7 +32,9 @@ def write_data(folder: Path, samples: int) -> list[str]:
 
 
 def training_set(cfg: script.Config) -> script.FaceCrops:
-    return script.FaceCrops(script.read_faces(cfg, "train"), cfg, augment=True)
+    return script.FaceCrops(
+        script.read_faces(cfg, "train", Census(cfg.data_path, {}, training=True)), cfg, augment=True
+    )
 
 
 def prepare(spec: common.Spec[script.Config], device: torch.device, dtype: torch.dtype) -> timing.Bare:

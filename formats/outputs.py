@@ -1,0 +1,66 @@
+"""Writing into a folder that may hold the user's own files, and earlier results."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from formats.errors import UserError, as_user_error, notes
+from formats.files import append_text, write_text
+from formats.text import read_json, read_text
+
+MANIFEST = ".written"  # the hashes of what `write_copies` has written in a folder
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _may_replace(folder: Path, texts: Mapping[str, str]) -> bool:
+    """Whether each of these files is absent, has that text already, or is as we left it."""
+    ours = read_text(folder / MANIFEST).split() if (folder / MANIFEST).exists() else []
+    present = {name: (folder / name).read_bytes() for name in texts if (folder / name).exists()}
+    return all(content == texts[name].encode() or _digest(content) in ours for name, content in present.items())
+
+
+def write_copies(folder: Path, texts: Mapping[str, str]) -> None:
+    """Write these files together: in the folder or, if one there was made or changed by someone else, in launch/."""
+    with as_user_error(folder, OSError):
+        if not _may_replace(folder, texts):
+            notes.warning(f"{folder} holds another config or code, which stays; this launch's are in launch/")
+            write_copies(folder / "launch", texts)
+            return
+        paths = {folder / name: text for name, text in texts.items()}
+        changed = {path: text for path, text in paths.items() if not path.exists() or read_text(path) != text}
+        for path in changed:
+            path.parent.mkdir(parents=True, exist_ok=True)
+    append_text(folder / MANIFEST, "".join(f"\n{_digest(text.encode())}" for text in changed.values()))
+    for path, text in changed.items():
+        write_text(path, text)
+
+
+def set_aside(path: Path) -> Path:
+    """Give the file the first free name such as metrics.1.json."""
+    names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
+    target = next(name for name in names if not name.exists())
+    with as_user_error(path, OSError):
+        path.rename(target)
+    notes.warning(f"the earlier {path} is now {target.name}")
+    return target
+
+
+def files_named(rows: Iterable[Mapping[str, Any]], folder: Path) -> set[Path]:
+    """The files in the folder that rows of predictions name as their results."""
+    texts = [value for row in rows for key, value in row.items() if isinstance(value, str) and key != "file"]
+    paths = (folder / os.path.basename(text) for text in texts)  # the folder may have moved
+    return {path for path in paths if os.path.isfile(path)}
+
+
+def earlier_predictions(folder: Path) -> set[Path]:
+    """The files that belong to the folder's predictions.json."""
+    with contextlib.suppress(UserError, AttributeError, TypeError):  # there is none, or it is not ours
+        return files_named(read_json(folder / "predictions.json"), folder) | set(folder.glob("features.npy"))
+    return set()
