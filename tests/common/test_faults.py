@@ -128,6 +128,26 @@ def test_a_signal_in_an_evaluation_does_not_wait_for_it(task, tmp_path):
     assert_nothing_lost(tmp_path, task.unbroken(ranks=2))
 
 
+@pytest.mark.parametrize(("handler", "status", "step"), [("SIG_DFL", 129, 2), ("SIG_IGN", 0, 3)])
+def test_a_hang_up_saves_unless_it_is_ignored_as_under_nohup(tasks, tmp_path, handler, status, step):
+    sabotage = f"signal.signal(signal.SIGHUP, signal.{handler})\n" + at_step(2, send(signal.SIGHUP))
+    tasks("star").start(tmp_path, "max_steps=3", "workers=1", sabotage=sabotage).end(status)
+    assert checkpoint(tmp_path)["step"] == step
+
+
+def test_wandb_sees_one_run_and_a_crash(tasks, tmp_path):
+    fake = """
+from unittest import mock
+sys.modules["wandb"] = wandb = mock.MagicMock()
+wandb.init.side_effect = lambda **given: print("id", given["id"], given["resume"]) or mock.DEFAULT
+wandb.init.return_value.finish = lambda exit_code=0: print("exit", exit_code)
+"""
+    task = tasks("star")
+    first = task.start(tmp_path, "wandb=true", "max_steps=1", sabotage=fake).end().out
+    second = task.start(tmp_path, "wandb=true", sabotage=fake + at_step(2, "1 / 0")).end(1).out
+    assert re.search(r"id \w+ allow", first)[0] in second and "exit 0" in first and "exit 1" in second
+
+
 def test_a_second_ctrl_c_does_not_wait_for_the_step(tasks, tmp_path):
     twice = f"[({send(signal.SIGINT)}, time.sleep(0.05)) for _ in range(2)], time.sleep(1000)"
     assert not tasks("star").start(tmp_path, sabotage=at_step(2, twice)).end(130).err

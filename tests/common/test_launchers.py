@@ -6,6 +6,7 @@ import shutil
 import sys
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -37,6 +38,8 @@ MPI = {
         (SRUN, (3, 4, 0)),
         (SRUN | {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1"}, (5, 8, 1)),
         (SRUN | MPI, (1, 2, 1)),
+        (SRUN | {"SLURM_LOCALID": "1", "RANK": "3", "WORLD_SIZE": "4"}, (3, 4, 1)),
+        (SRUN | {"RANK": "0", "WORLD_SIZE": "4"}, (3, 4, 0)),  # exported once, by the batch script
     ],
 )
 def test_who_launched_me(env, expected):
@@ -45,6 +48,7 @@ def test_who_launched_me(env, expected):
 
 def test_where_ranks_meet():
     assert common.detect_launch(SRUN).address == "node2"
+    assert common.detect_launch(SRUN | {"RANK": "3", "WORLD_SIZE": "4"}).address == "node2"
     ports = {common.detect_launch(SRUN | other).port for other in ({}, {"SLURM_STEP_ID": "1"}, {"SLURM_JOB_ID": "8"})}
     assert len(ports) == 3 and all(20000 <= port < 30000 for port in ports)
     assert common.detect_launch(SRUN | {"MASTER_ADDR": "head", "MASTER_PORT": "12"})[3:] == ("head", 12)
@@ -85,6 +89,39 @@ def test_choice_of_gpu():
     assert common.gpu_index(second, 1, SRUN) == 0
     with pytest.raises(UserError, match="local rank 1 has no GPU"):
         common.gpu_index(second, 1, {"LOCAL_RANK": "1"})
+
+
+@pytest.mark.parametrize(("counted", "visible"), [(1, ""), (0, "0,1")])
+def test_a_gpu_that_cannot_be_used_stops_the_run(monkeypatch, counted, visible):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: counted)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    with pytest.raises(UserError, match="finds no GPU that it can use; install a build .* or give device=cpu"):
+        common.choose_device("auto", common.Launch())
+    assert common.choose_device("cpu", common.Launch()).type == "cpu"
+
+
+def test_a_card_that_is_too_old_for_the_wheel_stops_the_run(monkeypatch):
+    answers = {"is_available": True, "device_count": 1, "get_device_capability": (7, 0), "get_device_name": "V100"}
+    for name, answer in (answers | {"get_arch_list": ["sm_75", "sm_100", "compute_120"]}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    with pytest.raises(UserError, match="has no kernels for V100"):
+        common.choose_device("auto", common.Launch())
+
+
+def test_the_collectives_timeout_has_a_key(tasks, tmp_path):
+    timeout = "torch.distributed.group.WORLD._get_backend(torch.device('cpu')).options._timeout"
+    sabotage = f"before(common.Progress, '__init__', lambda *_: print({timeout}))"
+    assert (
+        "1:30:00"
+        in tasks("star").start(tmp_path, "timeout_minutes=90", "max_steps=0", ranks=2, sabotage=sabotage).end().out
+    )
+
+
+def test_a_closed_standard_output_and_a_huge_seed(tasks, tmp_path):
+    task = tasks("star")
+    assert not task.start(tmp_path, "max_steps=1", f"seed={2**64 - 1}", sabotage="sys.stdout = None").end().err
+    assert "seed: expected int from 0 to below 2^64" in task.start(tmp_path, f"seed={2**64}").refusal()
 
 
 def test_meters_gather_and_gradients_on_three_processes():

@@ -14,7 +14,8 @@ pytestmark = pytest.mark.skipif(not CLUSTER.exists(), reason="needs the throw-aw
 
 def on_slurm(*command, gpus=0, status=0):
     path = os.pathsep.join([os.path.dirname(sys.executable), ENV["PATH"]])
-    env = ENV | {"FAKE_NODES": "2", "FAKE_GPUS": str(gpus), "PYTHONPATH": str(ROOT), "PATH": path}
+    env = ENV | {"FAKE_NODES": "2", "PROCTRACK": "pgid", "FAKE_GPUS": str(gpus), "PYTHONPATH": str(ROOT), "PATH": path}
+    # pgid signals only each task's own process group, as the usual cgroup does.
     done = subprocess.run(["bash", CLUSTER, *command], env=env, capture_output=True, text=True, timeout=400)
     if done.returncode == 77:
         pytest.skip(done.stderr.splitlines()[-1])
