@@ -762,18 +762,16 @@ def read_test_sets(run: common.Run[Config], tokenizer: ClipTokenizer) -> dict[st
             continue
         dataset_paths.require_one_dataset(key, paths)
         census.places |= set(map(str, paths))
-        value = getattr(cfg, key)
-        asked_for = value != "auto" and (not run.spec.training or value == cfg.train_data)  # should it be trained on
         if key == "classification":
             indexed = open_shards(run, paths, shards.CLASS_SUFFIXES)
-            tests[key] = class_sets.read_class_set(paths, indexed, cfg.image_size, cfg.class_names, census, asked_for)
+            tests[key] = class_sets.read_class_set(paths, indexed, cfg.image_size, cfg.class_names, census)
         elif key == "segmentation":
-            tests[key] = masks.read_mask_set(paths[0], cfg.mask_names, census, asked_for)
+            tests[key] = masks.read_mask_set(paths[0], cfg.mask_names, census)
         else:
             default = "val" if run.spec.training else "test"
             split = default if cfg.reid_split == "auto" else cfg.reid_split
             indexed = open_shards(run, paths, shards.CAPTION_SUFFIXES)
-            samples = captions.read_test_pairs(paths, indexed, split, cfg.reid_split != "test", census, asked_for)
+            samples = captions.read_test_pairs(paths, indexed, split, cfg.reid_split != "test", census)
             tests[key] = captions.RetrievalSet(samples, tokenizer, cfg.text_length, cfg.image_size, cfg.person_size)
         print0(f"{key}: {len(tests[key])} images in {dataset_paths.describe(paths)}")
     if cfg.data and cfg.data_path.is_dir():

@@ -110,7 +110,7 @@ def read_faces(cfg: Config, split: str, census: Census) -> list[Face]:
     """True, 0-based points, whatever the files' own convention."""
     folders = {"train": cfg.train_folders, "test": cfg.test_folders}
     faces, origin = find_faces(cfg.require_data(), split, cfg.points, folders, cfg.authors_offset, census)
-    layouts = f"WFLW_annotations, COFW_{split}_color.mat, {split}.tsv, or images with .pts files"
+    layouts = f"WFLW_annotations, COFW's .mat files, {split}.tsv, or images with .pts files"
     require(faces, f"data: no {split} faces in {origin}; expected {layouts}")
     missing = [face.path for face in faces if not face.path.is_file()]
     allowed = cfg.most_unreadable(len(faces)) if split == "train" else 0  # training resamples; a score needs all
@@ -124,9 +124,7 @@ def read_test_faces(run: common.Run[Config]) -> list[Face]:
     """Those that the weights were not trained on. Training picks its best on val, if the data has that and test."""
     cfg = run.cfg
     faces = read_faces(cfg, "val" if run.spec.training else "test", run.census)
-    is_named = any((cfg.data_path / folder).is_dir() for folder in cfg.test_folders)
-    asked_for = is_named and (not run.spec.training or cfg.test_folders == cfg.train_folders)
-    return list(itertools.compress(faces, run.census.add_test(face_items(cfg.data_path, faces), "data", asked_for)))
+    return list(itertools.compress(faces, run.census.add_test(face_items(cfg.data_path, faces), "data")))
 
 
 def crop_matrix(

@@ -117,7 +117,7 @@ def read_split(cfg: Config, name: str, annotated_only: bool = False, tested_by: 
     else:
         split = read_labelled(path, name, annotated_only, cache=shared_cache(path, cfg))
     if tested_by:
-        split.keep(tested_by.add_test(split.items(), path, asked_for="val" in cfg.train_split))
+        split.keep(tested_by.add_test(split.items(), path, by_protocol="val" in cfg.train_split))
     split.open_features(cfg.features, cfg.data_path, cfg.feature_size, cfg.in_memory)
     return split
 

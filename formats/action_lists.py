@@ -248,9 +248,8 @@ def read_test_sets(
         novel_list = lists.novel_list or val_lists[0]
         by_name = not lists.novel_list
         tests["novel_"] = read_videos(folder, "val", novel_list, lists.novel_labels, census, splits[0], (), by_name)
-    asked_for = bool(val_lists[0]) and (not census.training or val_lists == [lists.train_list])
     for prefix, videos in tests.items():
-        is_new = census.add_test(videos.items(folder.root), f"{prefix}val", asked_for)
+        is_new = census.add_test(videos.items(folder.root), f"{prefix}val")
         tests[prefix] = videos.take([index for index in range(len(is_new)) if is_new[index]])
     return tests
 

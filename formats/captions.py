@@ -132,14 +132,14 @@ def read_training_pairs(
 
 
 def read_test_pairs(
-    paths: Sequence[Path], shards: Sequence[Shard], split: str, hold_out: bool, census: Census, asked_for: bool
+    paths: Sequence[Path], shards: Sequence[Shard], split: str, hold_out: bool, census: Census
 ) -> ConcatDataset[Sample]:
     """The indexed `shards`, or one list, without what was trained on. Each image is a sample."""
     if shards:
-        is_new = census.add_test(shard_items(shards), "retrieval", asked_for)
+        is_new = census.add_test(shard_items(shards), "retrieval")
         return _require_pairs(list(itertools.compress(shards, is_new)), paths, split)
     records = read_captions(paths[0], split, hold_out)
-    is_new = census.add_test(record_items(paths[0].parent, records), "retrieval", asked_for)
+    is_new = census.add_test(record_items(paths[0].parent, records), "retrieval")
     return _require_pairs([Listed(itertools.compress(records, is_new))], paths, split)
 
 

@@ -66,6 +66,7 @@ class Census:
         self.training = training
         self.resuming = resuming
         self.trained = np.asarray(checkpoint.get("trained", []), np.int64)
+        self.training_items: int = 0 if training else checkpoint.get("training_items", 0)
         self.held_out: dict[str, str] = {} if training else checkpoint.get("held_out", {})  # labels by name
         self.places: set[str] = set()  # what is read: the samples' folders, and any lists
         self.digests = {"training": "", "test": ""}
@@ -82,14 +83,18 @@ class Census:
 
     def add_training(self, items: Sequence[Item]) -> None:
         self.trained = np.union1d(self.trained, self._record("training", items))
+        self.training_items += len(items)
 
-    def add_test(self, items: Sequence[Item], source: object, asked_for: bool = False) -> list[bool]:
-        """Whether each is to be scored: not if it was trained on. If all were, that must have been `asked_for`."""
+    def add_test(self, items: Sequence[Item], source: object, by_protocol: bool = False) -> list[bool]:
+        """Whether each is to be scored: not if it was trained on.
+
+        If all were, that must be meant: they are the whole training set, or a paper trains on them `by_protocol`.
+        """
         is_new = [not any(known) for known in np.isin(self._record("test", items), self.trained).tolist()]
         if items and not any(is_new):
             overlap = f"{source}: all {len(items)} test samples are training samples too, such as {items[0].name}"
-            on_purpose = "give its key the training set's value" if self.training else "name it in its own key"
-            require(asked_for or self.resuming, f"{overlap}; give another test set, or to score this one, {on_purpose}")
+            is_meant = by_protocol or self.resuming or len(items) == self.training_items
+            require(is_meant, f"{overlap}; give another test set, or take them out of the training set")
             notes.warning(f"{overlap}, so their scores are too high")
             return [True] * len(items)
         if not all(is_new):
@@ -116,4 +121,9 @@ class Census:
         return chosen, f"the {sum(chosen)} of {len(items)} that training held out"
 
     def state_dict(self) -> dict[str, Any]:
-        return {"trained": torch.from_numpy(self.trained), "held_out": self.held_out, "digests": self.digests}
+        return {
+            "trained": torch.from_numpy(self.trained),
+            "training_items": self.training_items,
+            "held_out": self.held_out,
+            "digests": self.digests,
+        }

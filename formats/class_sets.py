@@ -49,7 +49,7 @@ def _find_names(class_names: str, root: Path, is_imagenet: bool) -> Path | None:
     return IMAGENET_NAMES if is_imagenet else None
 
 
-def _read_folders(root: Path, class_names: str, census: Census, asked_for: bool) -> tuple[Listed, list[str]]:
+def _read_folders(root: Path, class_names: str, census: Census) -> tuple[Listed, list[str]]:
     files = list_images(root)
     are_in_folders = files and all(path.parent != root for path in files)
     require(are_in_folders, f"classification: {root} should hold tar shards, or images in class folders")
@@ -66,12 +66,12 @@ def _read_folders(root: Path, class_names: str, census: Census, asked_for: bool)
         classes = name_folders(file, folders)
     notes.warning(f"classification: {len(folders)} classes: {preview(map('{}/ is {}'.format, folders, classes))}")
     labels = (classes[int(record.texts[0])] for record in records)
-    is_new = census.add_test(file_items(root, files, labels), "classification", asked_for)
+    is_new = census.add_test(file_items(root, files, labels), "classification")
     return Listed(itertools.compress(records, is_new)), classes
 
 
 def _read_shards(
-    paths: Sequence[Path], shards: Sequence[Shard], class_names: str, census: Census, asked_for: bool
+    paths: Sequence[Path], shards: Sequence[Shard], class_names: str, census: Census
 ) -> tuple[ConcatDataset, list[str]]:
     require(shards, f"classification: {paths[0]} is neither a tar shard nor a folder of class folders")
     require(any(len(shard) for shard in shards), f"classification: {describe(paths)} holds no images")
@@ -83,7 +83,7 @@ def _read_shards(
     if file != IMAGENET_NAMES:
         texts = (shard.text(number).strip() for shard in reversed(shards) for number in range(len(shard)))
         names.require_no_title(int(text) for text in texts if text.isdecimal())
-    is_new = census.add_test(shard_items(shards), "classification", asked_for)
+    is_new = census.add_test(shard_items(shards), "classification")
     notes.warning(f"classification: {len(names)} classes: {preview(names.values())}")
     kept: list[Any] = list(itertools.compress(shards, is_new))
     return ConcatDataset(kept), list(names.values())
@@ -95,9 +95,8 @@ def read_class_set(
     size: Sequence[int],
     class_names: str,
     census: Census,
-    asked_for: bool,
 ) -> ClassSet:
     """One folder, or the indexed `shards` at those paths. `class_names` is a file, `imagenet`, or empty."""
     if paths[0].is_dir():
-        return ClassSet(*_read_folders(paths[0], class_names, census, asked_for), size)
-    return ClassSet(*_read_shards(paths, shards, class_names, census, asked_for), size)
+        return ClassSet(*_read_folders(paths[0], class_names, census), size)
+    return ClassSet(*_read_shards(paths, shards, class_names, census), size)

@@ -10,7 +10,7 @@ from formats.errors import UserError, require
 from formats.text import read_json, read_lines, read_table
 
 LabelRow = tuple[object, Any, Any]  # source, id and name, not yet checked
-MOST_TITLES = 3  # lines
+MOST_TITLES = 2  # lines
 
 
 class Labels(dict[int, str]):
@@ -39,7 +39,7 @@ class Labels(dict[int, str]):
             if last in used:
                 return
         used &= self.keys()
-        if used and last - max(used) <= MOST_TITLES and len(used) > max(used) - min(used):
+        if len(used) > 1 and last - max(used) <= MOST_TITLES and len(used) > max(used) - min(used):
             raise UserError(
                 f"{self.path}: has {len(self)} names, but the labels end at {max(used)}. If {self[0]!r} is a title,"
                 f" remove it; if {self[last]!r} just has no samples, begin each line with its id"

@@ -151,7 +151,7 @@ def _find_names(root: Path, layout: str, mask_names: str, images: Sequence[Path]
     return layout, Labels(files[0], ((files[0], *pair) for pair in zip(published, names.values(), strict=True)))
 
 
-def read_mask_set(found: Path, mask_names: str, census: Census, asked_for: bool) -> MaskSet:
+def read_mask_set(found: Path, mask_names: str, census: Census) -> MaskSet:
     """`found` is the folder of masks, or Context's JSON; its name tells the layout. `mask_names` may be a file."""
     kind = found.name.lower()
     require(found.is_dir() or kind.endswith(".json"), f"segmentation: {found} is a file; expected a dataset's folder")
@@ -176,7 +176,7 @@ def read_mask_set(found: Path, mask_names: str, census: Census, asked_for: bool)
         values = (np.unique(_read_values(mask)).tolist() for mask in masks if isinstance(mask, Path))
         names.require_no_title(itertools.chain.from_iterable(values))
     notes.warning(f"segmentation: {len(classes)} classes from {names.path}: {preview(classes)}")
-    is_new = census.add_test(file_items(root, images, [str(classes)] * len(images)), "segmentation", asked_for)
+    is_new = census.add_test(file_items(root, images, [str(classes)] * len(images)), "segmentation")
     images = list(itertools.compress(images, is_new))
     masks = list(itertools.compress(masks, is_new))
     return MaskSet(dataset, images, masks, classes, _label_table(list(names), dataset, found.is_file()))

@@ -240,7 +240,8 @@ def read_frames(path: Path, choose: Chooser, short_side: int) -> Tensor:
     for picture, pixel_shape in pictures:
         if not frames:
             height = len(picture)
-            width = round(picture.shape[1] * pixel_shape)
+            # Less of a stretch is left by rounding when a video is shrunk, and published scores ignore it.
+            width = round(picture.shape[1] * pixel_shape) if abs(pixel_shape - 1) > 0.02 else picture.shape[1]
             require(max(height, width) <= 20 * min(height, width), f"{path}: {width} x {height} is narrower than 20:1")
             factor = short_side / min(height, width)
             size = int(height * factor + 0.5), int(width * factor + 0.5)

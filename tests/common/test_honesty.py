@@ -115,7 +115,7 @@ def test_a_training_sample_in_the_test_set_is_left_out(task, tmp_path, capsys):
         assert metrics(tmp_path / "run") == metrics(tmp_path / "clean")
 
 
-def test_scoring_the_training_set_must_be_asked_for(tasks, tmp_path, capsys):
+def test_only_the_whole_training_set_is_scored_on_purpose(tasks, tmp_path, capsys):
     task = copy_of(tasks("groupvit"), tmp_path / "data")
     leak(task)
     with pytest.raises(UserError, match="all 3 test samples are training samples too"):

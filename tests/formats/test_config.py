@@ -119,7 +119,7 @@ def test_any_value_is_read_and_reads_back_or_is_a_users_mistake(tmp_path_factory
 
 def test_a_checkpoint_passes_on_its_recipe_but_not_its_hardware(tmp_path):
     saved = vars(config("cofw", "device=cuda", "precision=fp16", "max_steps=3", "fresh=[stem.*]"))
-    torch.save({"format": 1, "config": saved, "step": 3, "model": {}}, tmp_path / "last.pt")
+    torch.save({"format": 1, "config": saved, "step": 3, "model": {}, "data_path": "/data"}, tmp_path / "last.pt")
     assert common.read_spec(star.Config, tmp_path / "last.pt").cfg == config("cofw")
 
 

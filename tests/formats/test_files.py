@@ -53,7 +53,7 @@ def add_text_formats(task):
             paths = sorted(path.relative_to(data) for path in data.glob(f"{part}/*/*"))
             (data / f"{part}.txt").write_text("\n".join(f"{path} {names.index(path.parent.name)}" for path in paths))
     if task.name == "groupvit":
-        rows = (f'imgs/{path.name},"a box, {n} é"' for n, path in enumerate(sorted(data.glob("imgs/*"))))
+        rows = (f'imgs/{path.name},"a box, {n} é"' for n, path in enumerate(sorted(data.glob("imgs/test_*"))))
         (data / "train.csv").write_text("image,caption\n" + "\n".join(rows))
         return ["train_data=train.*sv", "epochs=1"]
     if task.name == "visdial":
@@ -244,7 +244,7 @@ def test_a_tables_test_rows_are_not_trained_on(tmp_path):
     path.write_text("image,caption,Split\na.jpg,one,Training\na.jpg,two,validation\na.jpg,three,train\n")
     for split, expected in {"train": ["one", "three"], "val": ["two"], "test": ["two"]}.items():
         assert [texts for _, texts, _ in read_captions(path, split, False)] == [expected]
-    path.write_text(path.read_text() + "a.jpg,four,dev\n")
+    path.write_text(path.read_text() + "a.jpg,four,spare\n")
     with pytest.raises(UserError, match="a.csv:5: split: expected train, val or test"):
         read_captions(path, "train", False)
 

@@ -100,7 +100,7 @@ def test_own_classes_in_vocs_layout(tmp_path):
     tree(tmp_path, files | {"ImageSets/Segmentation/val.txt": "a"})
     with pytest.raises(UserError, match="mask_names=FILE for classes of your own, or mask_names=voc"):
         only_test_set(tmp_path)
-    assert named(only_test_set(tmp_path, "mask_names=voc")) == ["background", "airplane", "bicycle"]
+    assert named(only_test_set(tmp_path, "mask_names=voc")) == ["background", "aeroplane", "bicycle"]
     tree(tmp_path, {"labelmap.txt": "# label:color_rgb:parts:actions\nbackground:0,0,0::\nweed:1,2,3::\ncrop:4,5,6::"})
     assert named(only_test_set(tmp_path)) == ["background", "weed", "crop"]
 

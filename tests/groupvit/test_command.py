@@ -167,7 +167,8 @@ def test_broken_pairs_are_named_and_resampled(scenes, tmp_path, capsys):
 
 def test_fine_tuning_only_the_projectors_for_person_search(scenes, trained, tmp_path):
     records = json.loads((scenes / "reid_raw.json").read_text())
-    (tmp_path / "reid_raw.json").write_text(json.dumps(records + [record | {"split": "train"} for record in records]))
+    records = [record | {"split": "train"} if record["split"] == "test" else record for record in records]
+    (tmp_path / "reid_raw.json").write_text(json.dumps(records))
     (tmp_path / "imgs").symlink_to(scenes / "imgs")
     opts = f"data={tmp_path}", "train_data=auto", "classification=", "image_size=[48,16]", "multi_label=0"
     call(*tiny_arguments(scenes, tmp_path / "run", *opts, "freeze=[encoders.*]"), "--weights", trained / "last.pt")
@@ -246,7 +247,7 @@ def test_the_demo_learns_all_three_tasks(tmp_path):
     scores = metrics(tmp_path / "runs/groupvit_demo")
     truths = [
         torch.tensor(labels)
-        for _, labels in read_mask_set(tmp_path / "data/groupvit_demo/masks", "", Census(tmp_path, {}, False), False)
+        for _, labels in read_mask_set(tmp_path / "data/groupvit_demo/masks", "", Census(tmp_path, {}, False))
     ]
     intersection, union = sum(groupvit.count_overlap(torch.zeros_like(truth), truth, 7) for truth in truths)
     assert 100 * (intersection / union).mean() == pytest.approx(10.8, abs=0.05)  # as the demo says

@@ -227,7 +227,7 @@ def test_packing_changes_no_feature(texts, row_length):
 
 
 def test_a_text_ends_at_its_first_end_token():
-    assert groupvit.pack_texts([[18, 1, 19, 2, 19]]).tokens.tolist() == [[18, 1, 19]]
+    assert groupvit.pack_texts([[18, 1, 19, 2, 19]]).tokens[0, :5].tolist() == [18, 1, 19, 0, 0]
 
 
 def test_one_long_caption_pads_no_other():

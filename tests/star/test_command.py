@@ -106,7 +106,7 @@ def test_no_run_overwrites_another(drawn, unbroken, tmp_path):
     output = shutil.copytree(unbroken, tmp_path / "run")
     with pytest.raises(UserError, match=r"another lr \(0.001 -> 0.5\), seed"):
         call(*tiny_arguments(drawn, output, "lr=0.5", "seed=1"))
-    with pytest.raises(UserError, match="another --weights"):
+    with pytest.raises(UserError, match="other weights than --weights"):
         call("--weights", unbroken / "best_nme.pt", *tiny_arguments(drawn, output))
     (output / "last.pt").unlink()
     with pytest.raises(UserError, match="best_.* another lr"):

@@ -114,8 +114,10 @@ def test_own_points_in_a_plain_folder(tmp_path):
     flags = "--eval", "--weights", tmp_path / "run/last.pt", "--output", tmp_path / "scores"
     call(*flags)
     assert metrics(tmp_path / "scores")["faces"] == 2
-    call(*flags, "--opts", f"data={shutil.copytree(cfg.data, tmp_path / 'other faces')}")
-    assert metrics(tmp_path / "scores")["faces"] == 12
+    for number, face in enumerate(some_faces(9, 4)):
+        write_pts(tmp_path / f"other faces/{number:02}.PNG", *face)
+    call(*flags, "--opts", f"data={tmp_path / 'other faces'}")
+    assert metrics(tmp_path / "scores")["faces"] == 9
 
 
 def wflw_copy(tmp_path, listing):

@@ -139,7 +139,12 @@ def test_a_weight_ensemble_of_nothing_tuned_is_the_backbone(trained, clips, tmp_
     given = "--predict", next(clips.glob("val/*/0.mp4")), "--classes", "ball", "rain"
     call(*given, *tiny_arguments(clips, tmp_path / "plain"))
     for share in (0, 0.7):
-        call(*given, "--weights", trained / "last.pt", *tiny_arguments(clips, tmp_path, f"weight_ensemble={share}"))
+        call(
+            *given,
+            "--weights",
+            trained / "last.pt",
+            *tiny_arguments(clips, tmp_path, f"weight_ensemble={share}", "template=auto"),
+        )
         assert (predictions(tmp_path)[0]["probabilities"] == predictions(tmp_path / "plain")[0]["probabilities"]) == (
             share == 0
         )
@@ -229,10 +234,11 @@ def test_ranks_count_each_others_broken_videos(damaged, tmp_path):
 def test_edited_names_do_not_slip_into_a_resumed_or_another_run(damaged, tmp_path):
     arguments = tiny_arguments(damaged, tmp_path / "run", "labels=labels.txt")
     call(*arguments, "max_steps=1")
-    (damaged / "labels.txt").write_text("\n".join(demo.ACTIONS[::-1]))
+    (damaged / "labels.txt").write_text("\n".join([*demo.ACTIONS[:-1], "something else"]))
     with pytest.raises(UserError, match="the classes differ"):
         call(*arguments)
-    with pytest.raises(UserError, match="labels: give it with the new data"):
+    (tmp_path / "other.txt").write_text("a.mp4 0")
+    with pytest.raises(UserError, match="labels: not set"):
         call("--eval", "--weights", tmp_path / "run/last.pt", "--opts", f"data={tmp_path}", "val_list=other.txt")
 
 

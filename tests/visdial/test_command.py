@@ -195,7 +195,7 @@ def test_weights_that_do_not_fit_are_refused(trained, tmp_path):
 
     state = made_up("lf")
     rva = made_up("rva_qi")
-    refused(checkpoint(trained), "p1: .* was trained with True", "p1=false")
+    refused(checkpoint(trained), "p1: .* was trained with True", "p1=false", "feature_size=2048")
     refused(torch.load(REFERENCE.parent / "format_1.pt"), "another script's")
     refused({"model": state}, "as encoder=hciae p1=True decoder=disc: its tensors do not fit", "encoder=hciae")
     refused({"model": state}, "has 183 words, but .* gives", "encoder=lf", "min_count=20")
