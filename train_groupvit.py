@@ -593,6 +593,7 @@ def compute_losses(
 
 # The scores that are shown; the first of each group earns a best_*.pt.
 HEADLINES = [["top1", "top5", "val_loss"], ["miou"], ["rank1", "rank5", "rank10", "map", "minp"]]
+NEAREST = 5  # classes that are most like the whole image; its groups choose among them
 
 
 def class_logits(model: GroupViT, embeddings: Tensor, classes: Tensor) -> Tensor:
@@ -664,22 +665,28 @@ def group_maps(assignments: Sequence[Tensor], rows: int) -> list[Tensor]:
     return [soft.unflatten(2, (rows, -1)) for soft in maps]
 
 
-def group_scores(model: GroupViT, features: Tensor, classes: Tensor, threshold: float | None) -> Tensor:
-    """(B, G, E) and (C, D) -> (B, G, C). With a `threshold`, the background comes first, as one more class."""
-    whole = class_logits(model, model.head.image(features.mean(1, keepdim=True)), classes)
-    logits = class_logits(model, model.head.image(features), classes)
-    nearest = whole.topk(min(5, len(classes))).indices
+class Background(NamedTuple):
+    threshold: float  # groups that score less
+    rivals: Tensor  # (0 or more, D): embeddings that take a share of the scores, and are no class
+
+
+def group_scores(model: GroupViT, features: Tensor, classes: Tensor, background: Background | None) -> Tensor:
+    """(B, G, E) and (C, D) -> (B, G, C). A `background` comes first, as one more class."""
+    texts = torch.cat([classes, background.rivals]) if background else classes
+    whole = class_logits(model, model.head.image(features.mean(1, keepdim=True)), texts)
+    logits = class_logits(model, model.head.image(features), texts)
+    nearest = whole.topk(min(NEAREST, len(texts))).indices
     among_nearest = (logits + torch.full_like(whole, -math.inf).scatter_(2, nearest, 0)).softmax(2)
-    scores = common.require_finite(among_nearest * logits.softmax(2))
-    if threshold is None:
+    scores = common.require_finite(among_nearest * logits.softmax(2))[..., : len(classes)]
+    if background is None:
         return scores
     best = scores.amax(2, keepdim=True)
-    is_background = best < best.amax(1, keepdim=True).clamp(max=threshold)
+    is_background = best < best.amax(1, keepdim=True).clamp(max=background.threshold)
     return torch.cat([is_background.to(scores.dtype), scores], dim=2)
 
 
 def pixel_scores(
-    model: GroupViT, image: Tensor, classes: Tensor, threshold: float | None, window: int
+    model: GroupViT, image: Tensor, classes: Tensor, background: Background | None, window: int
 ) -> tuple[Tensor, Tensor]:
     """For one image (1, 3, H, W): the labels that score anywhere, and their scores (1, labels, H, W)."""
     tops, lefts = ([*range(0, side - window, window // 2), max(side - window, 0)] for side in image.shape[2:])
@@ -688,7 +695,7 @@ def pixel_scores(
     features, assignments = model.encoders.image(windows)
     soft = group_maps(assignments, windows.shape[2] // model.cfg.patch)[-1]
     pixel_groups = enlarged_argmax(soft, windows.shape[2:])  # (windows, height, width)
-    scores = group_scores(model, features, classes, threshold)
+    scores = group_scores(model, features, classes, background)
     labels = scores.flatten(0, 1).any(0).nonzero()[:, 0]
     total = image.new_zeros(1, len(labels), *image.shape[2:])
     count = image.new_zeros(image.shape[2:])
@@ -698,18 +705,21 @@ def pixel_scores(
     return labels, total.div_(count)
 
 
-def background_threshold(classes: Sequence[str], cfg: Config, dataset: str = "") -> float | None:
+def find_background(model: GroupViT, classes: Sequence[str], dataset: str = "") -> Background | None:
+    """Scores are shares among the classes, so a few would each win somewhere. Those get two texts to compete with."""
     if not masks.has_background(classes):
         return None
-    if cfg.background_threshold == "auto":
-        return 0.35 if dataset == "context" else 0.95
-    return cfg.background_threshold
+    threshold = model.cfg.background_threshold
+    if threshold == "auto":
+        threshold = 0.35 if dataset == "context" else 0.95
+    rivals = model.embed_classes(["", "background"], "mask_templates")
+    return Background(threshold, rivals if len(classes) <= NEAREST else rivals[:0])
 
 
-def segment(model: GroupViT, pixels: Tensor, classes: Tensor, threshold: float | None) -> Tensor:
+def segment(model: GroupViT, pixels: Tensor, classes: Tensor, background: Background | None) -> Tensor:
     """(1, H, W, 3) uint8 -> labels (H, W)."""
     image = scale_for_masks(pixels, model.cfg)
-    labels, scores = pixel_scores(model, image, classes, threshold, model.cfg.window)
+    labels, scores = pixel_scores(model, image, classes, background, model.cfg.window)
     return labels[enlarged_argmax(scores, pixels.shape[1:3])[0]]
 
 
@@ -731,12 +741,12 @@ def draw_masks(
 
 def score_segmentation(run: common.Run[Config], model: GroupViT, test: masks.MaskSet) -> dict[str, float]:
     classes = model.embed_mask_classes(test.classes)
-    threshold = background_threshold(test.classes, run.cfg, test.dataset)
+    background = find_background(model, test.classes, test.dataset)
     counts = torch.zeros(2, len(test.classes), dtype=torch.int64, device=run.device)
     has_objects = False
     pictures: list[Image.Image] = []
     for pixels, (truth,) in run.test_batches(test, size=1):
-        predicted = segment(model, pixels, classes, threshold)
+        predicted = segment(model, pixels, classes, background)
         counts += count_overlap(predicted, truth, len(test.classes))
         has_objects = has_objects or bool(truth.max() > 0)
         if common.is_main_process() and len(pictures) < 4:
@@ -801,6 +811,7 @@ def predict(run: common.Run[Config], args: argparse.Namespace) -> None:
     require(objects and len(set(names)) == len(names), "--classes: expected different names, and not only background")
     classes = model.embed_classes(objects, "class_templates")
     mask_classes = model.embed_mask_classes(names)
+    background = find_background(model, names)
     results: list[dict[str, Any]] = []
     with run.scoring():
         for ((number, path),) in common.rank_batches(list(enumerate(paths)), 1):
@@ -813,7 +824,7 @@ def predict(run: common.Run[Config], args: argparse.Namespace) -> None:
             logits = class_logits(model, model.embed_images(normalise(crop)), classes)[0]
             shares = dict(zip(objects, logits.softmax(0).tolist(), strict=True))
             pixels = torch.from_numpy(np.array(image)[None]).to(run.device)
-            labels = segment(model, pixels, mask_classes, background_threshold(names, run.cfg))
+            labels = segment(model, pixels, mask_classes, background)
             mask = run.folder.picture_path("mask", number, path)
             picture = run.folder.picture_path("groups", number, path)
             mask_pictures.write_mask(mask, labels.cpu().numpy(), names)

@@ -144,9 +144,11 @@ def relabel(task, split):
         first, *_, last = sorted(task.data.glob(f"{split}/*/*"))
         first.rename(last.with_name("moved.mp4"))
     if task.name == "groupvit":
-        path = min(task.data.glob("*.tar" if split == "train" else "images/*"))
-        for part in [path] if split == "train" else [path, task.data / f"masks/{path.stem}.png"]:
-            part.rename(part.with_stem(part.stem + "0"))
+        first, second = sorted(task.data.glob("*.tar"))[:2]
+        if split == "train":
+            shutil.copy(second, first)
+        else:
+            (task.data / "classes.txt").write_text((task.data / "classes.txt").read_text().replace("box", "crate"))
     if task.name == "visdial":
         edit_json(task.data / f"visdial_1.0_{split}.json", lambda file: file["data"]["dialogs"][0].update(caption="x"))
 

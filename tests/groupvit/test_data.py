@@ -335,7 +335,10 @@ def mask(*values, mode="L"):
 
 
 def threshold(test):
-    return groupvit.background_threshold(test.classes, config(), test.dataset)
+    model = types.SimpleNamespace(cfg=config(), embed_classes=lambda *_: torch.zeros(2, 1))
+    background = groupvit.find_background(model, test.classes, test.dataset)
+    assert not len(background.rivals)  # as for the authors
+    return background.threshold
 
 
 def named(test):

@@ -226,6 +226,16 @@ def test_packing_changes_no_feature(texts, row_length):
     torch.testing.assert_close(encoder(pack_texts(texts, row_length)), expected)
 
 
+def test_a_single_class_leaves_a_background():
+    """Of two groups, one is like the class and one is more like no text at all."""
+    model, _ = tiny_model()
+    model.head.image = torch.nn.Identity()
+    model.embed_classes = lambda *_: torch.eye(3)[1:]
+    background = groupvit.find_background(model, ["background", "cat"])
+    groups = torch.tensor([[[1, 0.2, 0], [0.3, 0.5, 0]]])
+    assert groupvit.group_scores(model, groups, torch.eye(3)[:1], background).argmax(2).tolist() == [[1, 0]]
+
+
 def test_a_text_ends_at_its_first_end_token():
     assert groupvit.pack_texts([[18, 1, 19, 2, 19]]).tokens[0, :5].tolist() == [18, 1, 19, 0, 0]
 

@@ -188,8 +188,10 @@ def test_classes(zero_shot):
 )
 def test_masks(zero_shot, name, image, threshold, window, monkeypatch):
     monkeypatch.setattr(zero_shot.cfg, "window", window)
+    monkeypatch.setattr(zero_shot.cfg, "background_threshold", threshold)
+    classes = zero_shot.embed_mask_classes(TEXTS["seg_classes"])
     labels = groupvit.segment(
-        zero_shot, read_pixels(image), zero_shot.embed_mask_classes(TEXTS["seg_classes"]), threshold
+        zero_shot, read_pixels(image), classes, groupvit.find_background(zero_shot, TEXTS["seg_classes"])
     )
     assert (labels.numpy() == EXPECTED[name]).mean() >= 0.999
 
@@ -198,7 +200,10 @@ def test_mask_scores(zero_shot):
     assert TEXTS["seg_classes"] == list(read_labels(ROOT / "configs/classes/voc.txt").values())
     assert TEXTS["seg_template"] == zero_shot.cfg.mask_templates
     model, image = zero_shot, groupvit.scale_for_masks(read_pixels("scene.png"), config())
-    labels, scores = groupvit.pixel_scores(model, image, zero_shot.embed_mask_classes(TEXTS["seg_classes"]), 0.35, 448)
+    background = groupvit.find_background(model, TEXTS["seg_classes"], "context")
+    labels, scores = groupvit.pixel_scores(
+        model, image, model.embed_mask_classes(TEXTS["seg_classes"]), background, 448
+    )
     check("seg_scores_035", torch.zeros(21, 14, 22).index_copy(0, labels, scores[0, :, 8::32, 8::32]), 1e-3)
     soft = groupvit.group_maps(model.encoders.image(image[..., :448])[1], 28)[-1]
     check("seg_group_map", F.interpolate(soft, 448, mode="bilinear")[0, :, 8::16, 8::16].permute(1, 2, 0), 1e-3)
