@@ -388,6 +388,49 @@ class StackedHourglass(nn.Module):
         return outputs
 
 
+class _NormaliseOverRanks(torch.autograd.Function):
+    """nn.SyncBatchNorm's kernels. That also looks for ranks without samples, for which the host waits in each layer."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any) -> Tensor:
+        mean, inverse_std = torch.batch_norm_stats(x, norm.eps)
+        table = mean.new_zeros(3, common.get_world_size(), len(mean))  # each rank fills in its own row
+        table[:, common.get_rank()] = torch.stack([mean, inverse_std, torch.full_like(mean, x.numel() // len(mean))])
+        torch.distributed.all_reduce(table)
+        counts = table[2, :, 0].contiguous()
+        running = (norm.running_mean, norm.running_var, norm.momentum)
+        mean, inverse_std = torch.batch_norm_gather_stats_with_counts(x, table[0], table[1], *running, norm.eps, counts)
+        ctx.save_for_backward(x, mean, inverse_std, weight, counts[:, None].int())
+        return torch.batch_norm_elemt(x, weight, bias, mean, inverse_std, norm.eps)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        x, mean, inverse_std, weight, counts = ctx.saved_tensors
+        given = (gradient.contiguous(memory_format=torch.channels_last), x, mean, inverse_std, weight)
+        *local_sums, weight_gradient, bias_gradient = torch.batch_norm_backward_reduce(*given, True, True, True)
+        sums = torch.stack(local_sums)
+        torch.distributed.all_reduce(sums)
+        return torch.batch_norm_backward_elemt(*given, sums[0], sums[1], counts), weight_gradient, bias_gradient, None
+
+
+class SharedBatchNorm(nn.BatchNorm2d):
+    """Trains with the statistics of all GPUs."""
+
+    @torch._disable_dynamo  # these kernels cannot be traced; the public decorator would import the compiler now
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return super().forward(x)
+        if self.num_batches_tracked is not None:
+            self.num_batches_tracked.add_(1)
+        return _NormaliseOverRanks.apply(x.contiguous(memory_format=torch.channels_last), self.weight, self.bias, self)
+
+
+def share_statistics(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.BatchNorm2d and module.affine and module.momentum is not None:
+            module.__class__ = SharedBatchNorm
+
+
 def load_model(
     cfg: Config, checkpoint: Mapping[str, Any], source: object, fresh: Sequence[str] = ()
 ) -> StackedHourglass:
@@ -783,7 +826,7 @@ def train(run: common.Run[Config]) -> None:
     cfg = run.cfg
     model = on_device(build_model(run.spec), run.device)
     if cfg.sync_bn and run.device.type == "cuda" and common.get_world_size() > 1:
-        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        share_statistics(model)
 
     dataset = FaceCrops(read_faces(cfg, "train", run.census), cfg, cfg.augment)
     run.census.add_training(face_items(cfg.data_path, dataset.faces))

@@ -108,6 +108,12 @@ def test_a_gpu_run_learns_resumes_and_is_scored_alike_on_the_cpu(drawn, tmp_path
     assert metrics(tmp_path / "cpu")["nme"] == pytest.approx(metrics(tmp_path)["nme"], rel=0.02)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_shared_batchnorm_is_that_of_the_whole_batch_and_never_waits(device):
+    command = *TORCHRUN, "--nproc-per-node=2", "-m", "tests.star.ranks", device
+    assert "all agree" in launch(*command, cwd=ROOT, env=None).stdout
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
 def test_two_gpus_with_shared_batchnorm_equal_one(drawn, tmp_path):
     opts = "device=cuda", "max_steps=2"
