@@ -268,11 +268,6 @@ def normal_parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(0.02 * torch.randn(shape))
 
 
-def quick_gelu(x: Tensor) -> Tensor:
-    """CLIP's x sigmoid(1.702 x), in the form that keeps one tensor for the backward pass."""
-    return F.silu(1.702 * x, inplace=not torch.is_grad_enabled()).div_(1.702)
-
-
 def take_rows(x: Tensor, rows: Tensor) -> Tensor:
     """(B, N, W) and (B, n) -> (B, n, W). take_along_dim would first write out an index for every channel."""
     return x.gather(1, rows[..., None].expand(-1, -1, x.shape[2]))
@@ -300,7 +295,10 @@ class Block(nn.Module):
 
     @common.compiled
     def add_mlp(self, x: Tensor) -> Tensor:
-        return x + self.down(quick_gelu(self.up(self.norm2(x))))
+        """CLIP's QuickGELU is SiLU(1.702 h) / 1.702. The weights, being far smaller than h, take both factors."""
+        hidden = F.linear(self.norm2(x), 1.702 * self.up.weight, 1.702 * self.up.bias)
+        hidden = F.silu(hidden, inplace=not torch.is_grad_enabled())
+        return x + F.linear(hidden, self.down.weight / 1.702, self.down.bias)
 
     @common.compiled
     def forward(self, x: Tensor, visible: Tensor | None = None, wanted: Tensor | None = None) -> Tensor:
