@@ -174,10 +174,16 @@ def config_text(cfg: object) -> str:
     return yaml.safe_dump(vars(cfg), sort_keys=False, default_flow_style=None)
 
 
+def _class_source(schema: type) -> str:
+    """inspect.getsource would parse the whole file, which slows every start."""
+    text = read_text(Path(inspect.getfile(schema)))
+    return "".join(re.findall(rf"^class {schema.__name__}\b.*?(?=^\S|\Z)", text, re.MULTILINE | re.DOTALL))
+
+
 def describe_keys(schema: type) -> str:
     """For --help: each key with its default, and the comment beside its field."""
     classes = reversed(schema.__mro__[:-1])  # a subclass's comments replace its base's
-    source = "".join(map(inspect.getsource, classes))
+    source = "".join(map(_class_source, classes))
     meanings = dict(re.findall(r"^    (\w+): .*?  # (.*)$", source, re.MULTILINE))
     lines = [f"  {f'{key}={value}':26} {meanings.get(key, '')}" for key, value in vars(schema()).items()]
     return "\n".join(["config keys and their defaults:", *lines])

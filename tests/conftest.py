@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import gc
 import importlib
 import os
 from pathlib import Path
@@ -20,6 +21,10 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also the long runs, and faults and scale at full size")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the imported modules, which each collection would go through again
 
 
 def pytest_runtest_setup(item):

@@ -5,6 +5,7 @@ cleans up after them. A `cold` job is the command that a user types: python, or 
 """
 
 import contextlib
+import gc
 import importlib
 import multiprocessing
 import os
@@ -25,7 +26,9 @@ from tests.support import ENV, ROOT, TORCHRUN
 
 PATIENCE = 180  # seconds after which a job counts as hung
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(["torch._dynamo", "torch.distributed.nn", "av", "h5py", "pytest", "yaml"])
+SERVER.set_forkserver_preload(
+    ["torch._dynamo", "torch.distributed.nn", "torchvision", "av", "ftfy", "h5py", "pytest", "yaml"]
+)
 
 
 def before(owner, name, action):
@@ -47,6 +50,7 @@ def cap_memory(spare_mb=400):
 
 
 def run_rank(name, arguments, folder, env, sabotage, source):
+    gc.freeze()  # or each collection would copy the server's pages
     os.setsid()
     os.chdir(folder)
     os.environ.clear()

@@ -24,6 +24,11 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
+def slow(*values):
+    """A test's parameters that run only with --thorough."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 @functools.cache
 def _fetch(name):
     try:

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import common
 from formats.packing import pack_texts
 from tests.groupvit import support as groupvit_support
-from tests.support import assert_same_run, log, needs_gpu
+from tests.support import assert_same_run, log, needs_gpu, slow
 from tests.video_clip import support as video_support
 
 
@@ -28,13 +28,13 @@ before(common.Log, "end_step", lambda _: print("graphs:", counters["stats"]["uni
 """
 
 
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("backend", ["eager", slow("inductor")])
 @pytest.mark.parametrize(
     ("name", "opt"),
     [
         ("video_clip", "method=tc_clip"),
         ("groupvit", "micro_batch_size=8"),
-        pytest.param("video_clip", "method=vifi_prompted", marks=pytest.mark.thorough),
+        slow("video_clip", "method=vifi_prompted"),
         ("star", "stacks=1"),
     ],
 )

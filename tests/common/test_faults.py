@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tests.jobs import Job
-from tests.support import ROOT, TORCHRUN, assert_same_run, checkpoint, launch, log, metrics, untimed_log
+from tests.support import ROOT, TORCHRUN, assert_same_run, checkpoint, launch, log, metrics, slow, untimed_log
 
 
 def assert_nothing_lost(output, unbroken):
@@ -41,7 +41,7 @@ before(torch, "save", lambda *_: time.sleep(0.1))
 
 
 @pytest.mark.usually("star")
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [slow(1), 2])
 def test_kill_9_at_random_moments(task, tmp_path, ranks, thorough):
     """The victim is any one process: a rank, a loader or torchrun. A third of the kills take all of them in a save."""
     kills = 20 if thorough else 3
@@ -183,9 +183,7 @@ def test_a_requeued_job_does_not_rewind_to_its_resume_file_again(tasks, tmp_path
     assert "resuming at step 4 " in task.start(tmp_path, flags=flags, env={"SLURM_RESTART_COUNT": "1"}).end().out
 
 
-@pytest.mark.parametrize(
-    ("number", "ranks"), [pytest.param(signal.SIGINT, 2, marks=pytest.mark.thorough), (signal.SIGKILL, 1)]
-)
+@pytest.mark.parametrize(("number", "ranks"), [slow(signal.SIGINT, 2), (signal.SIGKILL, 1)])
 def test_a_signal_to_torchrun_alone_saves_and_leaves_no_rank_behind(tasks, tmp_path, number, ranks):
     arguments = tasks("star").arguments(tmp_path, "epochs=1000", "eval_every=1000", "workers=1")
     job = Job("train_star", *arguments, ranks=ranks, cold=True, launcher=TORCHRUN)

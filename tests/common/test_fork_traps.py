@@ -59,6 +59,7 @@ def logged(folder, key):
     return [row[key] for row in log(folder) if "loss" in row]
 
 
+@pytest.mark.usually("video_clip")
 def test_a_parameter_group_keeps_its_rate(task, fork, tmp_path):
     group = (
         '    optimizer.add_param_group({"params": [optimizer.param_groups[0]["params"].pop(0)], "lr": cfg.lr / 8})\n'
@@ -83,6 +84,7 @@ def test_a_torch_scheduler_sets_the_rate_also_after_resuming(task, fork, tmp_pat
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
+@pytest.mark.usually("visdial")
 def test_a_break_in_the_loop_saves_and_the_run_continues_exactly(task, fork, tmp_path):
     job = fork((SAVE, r"        if progress.step == 3:\n            break\n\g<0>"))("run", "log_every=100").end()
     assert "paused at step 3" in job.out
@@ -91,6 +93,7 @@ def test_a_break_in_the_loop_saves_and_the_run_continues_exactly(task, fork, tmp
     assert_same_run(tmp_path / "run", task.unbroken(ranks=1))
 
 
+@pytest.mark.usually("video_clip")
 def test_a_new_module_starts_fresh_beside_the_weights_and_a_loss_sees_it_and_the_batch(task, fork, tmp_path):
     loss = added_loss(f"model.probe({PARTS[task.name][1]}.float().mean()[None] / 256).square().sum()")
     start = fork(in_model(task, "self.probe = nn.Linear(1, 1)"), loss)

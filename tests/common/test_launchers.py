@@ -129,6 +129,7 @@ def test_meters_gather_and_gradients_on_three_processes():
     assert "all agree" in done.stdout
 
 
+@pytest.mark.thorough
 def test_torchrun_speaks_once_and_equals_ranks_without_a_launcher(tasks, tmp_path):
     assert tasks("star").start(tmp_path, ranks=2, cold=True).end().out.count("batch 4 over 2 process(es)") == 1
     assert_same_run(tmp_path, tasks("star").unbroken(ranks=2))

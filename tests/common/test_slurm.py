@@ -24,6 +24,7 @@ def on_slurm(*command, gpus=0, status=0):
 
 
 @pytest.mark.parametrize("request_for_gpus", ["--gpus-per-task=1", "--gpus-per-node=2"])
+@pytest.mark.thorough
 def test_each_task_takes_its_own_gpu(request_for_gpus):
     code = """import common; from os import environ as env
 visible = env["CUDA_VISIBLE_DEVICES"].split(",")
@@ -39,6 +40,7 @@ def test_torchrun_on_one_node_under_srun(tasks, tmp_path):
     assert_same_run(tmp_path, task.unbroken(ranks=2))
 
 
+@pytest.mark.thorough
 def test_a_mistake_on_one_node_ends_the_job(tasks, tmp_path):
     command = sys.executable, ROOT / "train_star.py", *tasks("star").arguments(tmp_path)
     on_node_2 = 'exec "$@" $([ "$SLURM_NODEID" = 1 ] && echo data=/absent)'

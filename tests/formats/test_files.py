@@ -99,6 +99,7 @@ def break_sample(task, part):
     return str(path)
 
 
+@pytest.mark.usually("groupvit")
 def test_a_bad_training_sample_is_named_and_replaced_alike_on_every_rerun(task, tmp_path):
     task = copy_of(task, tmp_path / "data")
     opts = *add_text_formats(task), "epochs=2", "batch_size=100"
@@ -111,6 +112,7 @@ def test_a_bad_training_sample_is_named_and_replaced_alike_on_every_rerun(task, 
     assert [name in reason for reason in checkpoint(tmp_path / "parts")["unreadable"].values()] == [True]
 
 
+@pytest.mark.usually("star", "video_clip")
 def test_a_score_never_hides_a_bad_sample(task, tmp_path):
     flags = "--eval", "--weights", task.unbroken(ranks=1) / "last.pt"
     task = copy_of(task, tmp_path / "data")

@@ -43,6 +43,7 @@ def test_a_run_keeps_a_best_for_each_evaluation(trained):
     assert Image.open(trained / "evaluation.png").size == (5 * 256, 4 * 256)
 
 
+@pytest.mark.thorough
 def test_resuming_is_exact_with_other_workers(scenes, trained, tmp_path):
     for opts in (["max_steps=2"], ["max_steps=4", "workers=2"], []):
         call(*tiny_arguments(scenes, tmp_path, "micro_batch_size=3", "ema=true", *opts))
@@ -141,6 +142,7 @@ def test_a_checkpoint_needs_no_other_file(scenes, tmp_path):
     assert results[0] == results[1]
 
 
+@pytest.mark.thorough
 def test_many_micro_batches_keep_few_files_open(scenes, tmp_path):
     opts = "batch_size=28", "micro_batch_size=1", "workers=1", "max_steps=1"
     launch(

@@ -178,7 +178,7 @@ def test_what_a_worker_holds_does_not_grow_with_a_shard(tmp_path):
             tmp_path / f"{name}.tar", [(f"{n}{suffix}", b"x") for n in range(count) for suffix in (".jpg", ".txt")]
         )
     small, large = (
-        pickle.dumps(groupvit.read_training_set(run_on(tmp_path, f"train_data={n}.tar"), None)) for n in "ab"
+        pickle.dumps(groupvit.read_training_set(run_on(tmp_path, f"train_data={n}.tar"), None).samples) for n in "ab"
     )
     assert len(small) == len(large)
 

@@ -176,6 +176,7 @@ def test_tensorboard_mirrors_the_log(drawn, tmp_path):
     np.testing.assert_allclose([(event.step, event.value) for event in board.Scalars("loss")], losses(tmp_path), 1e-6)
 
 
+@pytest.mark.thorough
 def test_wandb_mirrors_the_log_offline(drawn, tmp_path):
     records = pytest.importorskip("wandb.proto.wandb_internal_pb2")
     env = ENV | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
@@ -217,6 +218,7 @@ def test_a_broken_photo_is_one_line_and_status_2_even_from_a_worker(drawn, tmp_p
     assert ".jpg: image file is truncated" in line
 
 
+@pytest.mark.thorough
 def test_the_code_and_config_in_a_runs_folder_repeat_the_run(unbroken, tmp_path):
     copy = shutil.copytree(unbroken, tmp_path / "copy")
     launch(sys.executable, "train_star.py", "--config", "config.yml", cwd=copy, env=ENV | {"PYTHONPATH": ""})

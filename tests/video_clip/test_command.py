@@ -13,7 +13,7 @@ from PIL import Image
 import demo
 from formats.errors import UserError
 from tests.jobs import Job
-from tests.support import HUB_MODEL, ROOT, SHARED, assert_same_run, checkpoint, hub_file, launch, log, metrics
+from tests.support import HUB_MODEL, ROOT, SHARED, assert_same_run, checkpoint, hub_file, launch, log, metrics, slow
 from tests.video_clip.support import REFERENCE, call, tiny_arguments
 
 SCRIPT = ROOT / "train_video_clip.py"
@@ -86,7 +86,7 @@ def test_a_checkpoint_of_format_1_still_predicts_and_resumes(tmp_path):
     assert [row["step"] for row in log(tmp_path / "run") if "loss" in row] == [3]
 
 
-@pytest.mark.parametrize("method", ["vifi", "vifi_image", "tc_clip"])
+@pytest.mark.parametrize("method", [slow("vifi"), slow("vifi_image"), "tc_clip"])
 def test_a_resumed_run_equals_an_unbroken_one(clips, tmp_path, method):
     opts = f"method={method}", "micro_batch_size=3", "ema=true"
     call(*tiny_arguments(clips, tmp_path / "whole", *opts))
@@ -102,7 +102,8 @@ def test_a_resumed_run_equals_an_unbroken_one(clips, tmp_path, method):
 
 
 @pytest.mark.parametrize(
-    ("method", "processes", "micro"), [("vifi", 3, 2), ("vifi_text", 2, 1), ("tc_clip", 2, 2), ("vifi_prompted", 2, 2)]
+    ("method", "processes", "micro"),
+    [("vifi", 3, 2), slow("vifi_text", 2, 1), ("tc_clip", 2, 2), slow("vifi_prompted", 2, 2)],
 )
 def test_several_processes_train_like_one(clips, tmp_path, method, processes, micro):
     """Texts take several rows, and micro-batches cut through the mixing groups. With one clip each, one is a filler."""

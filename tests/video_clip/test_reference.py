@@ -16,7 +16,7 @@ from formats.hub import read_pretrained
 from formats.labels import read_labels
 from formats.tokenizer import ClipTokenizer
 from formats.videos import decode_video
-from tests.support import HUB_MODEL, ROOT, hub_file
+from tests.support import HUB_MODEL, ROOT, hub_file, slow
 from tests.video_clip.support import REFERENCE, call, config, made_up, scheduled_rates
 
 EXPECTED = dict(np.load(REFERENCE / "expected.npz"))
@@ -180,7 +180,7 @@ def test_the_authors_pickled_configs_are_left_out(name):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(("clips", "crops"), [(1, 1), (1, 3), (2, 3)])
+@pytest.mark.parametrize(("clips", "crops"), [(1, 1), slow(1, 3), slow(2, 3)])
 def test_views_of_video_files(clips, crops, vifi, monkeypatch):
     model, texts = vifi
     case = f"e2e_{clips}x{crops}"

@@ -8,7 +8,7 @@ import torch
 
 import common
 import train_visdial as visdial
-from tests.support import HostWaits, gpu_waits_forbidden, log, metrics, needs_gpu
+from tests.support import HostWaits, gpu_waits_forbidden, log, metrics, needs_gpu, slow
 from tests.visdial.support import (
     MODELS,
     assert_same_gradients,
@@ -37,7 +37,7 @@ def test_a_step_never_waits_for_the_device(dialogs, opts):
     assert waits.found == []
 
 
-@pytest.mark.parametrize("opts", RECIPES, ids=" ".join)
+@pytest.mark.parametrize("opts", [*map(slow, RECIPES[:-3]), *RECIPES[-3:]], ids=" ".join)
 def test_no_tensor_is_left_on_the_host(dialogs, opts):
     model, dataset = tiny_model(dialogs, *opts, "layers=1", device="meta")
     batch = common.to_device(micro_batch(dataset).tensors, torch.device("meta"))
