@@ -720,7 +720,7 @@ def segment(model: GroupViT, pixels: Tensor, classes: Tensor, background: Backgr
     """(1, H, W, 3) uint8 -> labels (H, W)."""
     image = scale_for_masks(pixels, model.cfg)
     labels, scores = pixel_scores(model, image, classes, background, model.cfg.window)
-    return labels[enlarged_argmax(scores, pixels.shape[1:3])[0]]
+    return enlarged_argmax(scores, pixels.shape[1:3], labels.int())[0]
 
 
 def count_overlap(predicted: Tensor, truth: Tensor, classes: int) -> Tensor:

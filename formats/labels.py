@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from formats.errors import UserError, require
+from formats.errors import UserError, preview, require
 from formats.text import read_json, read_lines, read_table
 
 LabelRow = tuple[object, Any, Any]  # source, id and name, not yet checked
@@ -101,13 +101,16 @@ def _names_by_folder(path: Path, folders: Sequence[str]) -> Mapping[str, str]:
     else:
         matches = (re.fullmatch(r'([^\s,;]+)[\s,;]+"?(.+?)"?', line) for _, line in read_lines(path))
         pairs = [(match[1], match[2]) for match in matches if match]
-    names = {name_key(key): name for key, name in pairs if isinstance(name, str)}
+    names = {name_key(key): name for key, name in pairs if name and isinstance(name, str)}
     return {folder: names[name_key(folder)] for folder in folders if name_key(folder) in names}
 
 
 def name_folders(path: Path, folders: Sequence[str]) -> list[str]:
     """Each class folder's name in this file: by id, by its own name, or by position if all orders agree."""
-    if len(keyed := _names_by_folder(path, folders)) == len(folders):
+    keyed = _names_by_folder(path, folders)
+    if len(set(keyed.values())) > len(folders) / 2:
+        unnamed = [folder for folder in folders if folder not in keyed]
+        require(not unnamed, f"class_names: {path} names most folders, but not {preview(unnamed)}")
         return [keyed[folder] for folder in folders]
     labels = read_labels(path)
     names = list(labels.values())

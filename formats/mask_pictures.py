@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
@@ -53,8 +52,9 @@ def draw_panels(
         labels = enlarged_argmax(maps, (height, width))[0].cpu().numpy()
         panels.append(_overlay(photo, labels, _colours(maps.shape[1])))
     for mask in masks:
-        resized = F.interpolate(mask[None, None].float(), (height, width), mode="nearest-exact")
-        labels = resized[0, 0].long().cpu().numpy()
+        rows = ((np.arange(height) + 0.5) * mask.shape[0] / height).astype(int)
+        columns = ((np.arange(width) + 0.5) * mask.shape[1] / width).astype(int)
+        labels = mask.cpu().numpy()[np.ix_(rows, columns)]
         panels.append(_overlay(photo, labels, _class_colours(classes)))
         _write_names(panels[-1], labels, classes)
     return Image.fromarray(np.hstack([np.asarray(panel) for panel in panels]))

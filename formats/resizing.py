@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import center_crop
 
-MAX_VALUES = 2**25  # of enlarged maps that are held at once
+MAX_VALUES = 2**23  # of enlarged maps that are held at once
 
 
 def centre_crop(image: Image.Image, size: Sequence[int]) -> np.ndarray:
@@ -48,15 +48,15 @@ def resize_like_opencv(pixels: Tensor, height: int, width: int) -> Tensor:
     return ((above >> 16) + (below >> 16) + 2) >> 2
 
 
-def enlarged_argmax(maps: Tensor, size: Sequence[int]) -> Tensor:
-    """(B, any, h, w) -> (B, *size): which map is highest, once enlarged."""
-    at_once = max(MAX_VALUES // (len(maps) * size[0] * size[1]), 1)
-    first, *others = maps.split(at_once, dim=1)
-    dtype = torch.uint8 if maps.shape[1] <= 256 else torch.int32
-    highest, labels = F.interpolate(first, tuple(size), mode="bilinear").max(1)
-    labels = labels.to(dtype)
-    for number, part in enumerate(others, 1):
-        values, indices = F.interpolate(part, tuple(size), mode="bilinear").max(1)
-        labels = torch.where(values > highest, indices.to(dtype) + number * at_once, labels)
-        highest.clamp_(min=values)
-    return labels.long()
+def enlarged_argmax(maps: Tensor, size: Sequence[int], labels: Tensor | None = None) -> Tensor:
+    """(B, any, h, w) -> (B, *size): which map is highest once enlarged, or its entry of `labels`.
+
+    They are widened first, and then made taller a few columns at a time.
+    """
+    height, width = size
+    wide = F.interpolate(maps, (maps.shape[2], width), mode="bilinear")
+    bands = []
+    for band in wide.split(max(MAX_VALUES // (maps.shape[0] * maps.shape[1] * height), 1), dim=3):
+        highest = F.interpolate(band, (height, band.shape[3]), mode="bilinear").max(1).indices
+        bands.append(highest if labels is None else labels[highest])
+    return torch.cat(bands, dim=2)

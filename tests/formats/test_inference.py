@@ -79,6 +79,8 @@ def test_kinetics_replacements_and_links(tmp_path):
         (["1", "10", "2"], "id,name\n10,ten\n2,two\n1,one", ["one", "ten", "two"]),
         (["n01", "n02"], "id,name\nn02,dog\nn01,cat\nn03,cow", ["cat", "dog"]),
         (["n01", "n02"], "n02 great dane\nn01 cat", ["cat", "great dane"]),
+        (["a", "b", "c"], "a ant\nb bee\nx cow", "names most folders, but not c"),
+        (["cat", "dog"], "cat face\ndog face", ["cat face", "dog face"]),
         (["a", "b"], "ant\nbee", ["ant", "bee"]),
         (["Z", "a"], "ant\nzebra", "the folder a could be 'zebra' or 'ant'"),
         (["c10", "c2"], "two\nten", "the folder c2 could be 'ten' or 'two'"),

@@ -161,7 +161,7 @@ def test_what_ffmpeg_plays_is_a_video(tmp_path):
 
 
 def test_a_large_argmax_is_taken_in_parts(monkeypatch):
-    maps = torch.randint(3, (2, 7, 5, 4), generator=torch.Generator().manual_seed(0)).float()
-    whole = resizing.enlarged_argmax(maps, (10, 8))
+    maps = torch.rand(2, 7, 5, 4, generator=torch.Generator().manual_seed(0))
+    whole = torch.nn.functional.interpolate(maps, (10, 8), mode="bilinear").argmax(1)
     monkeypatch.setattr(resizing, "MAX_VALUES", 2 * 3 * 80)
     assert torch.equal(resizing.enlarged_argmax(maps, (10, 8)), whole)
