@@ -126,7 +126,8 @@ def test_a_new_parameter_of_the_model_stays_equal_on_all_ranks(task, fork, tmp_p
 def test_a_new_buffer_that_is_not_saved_holds_its_value(task, fork, tmp_path):
     buffer = in_model(task, 'self.register_buffer("table", torch.arange(100.0), persistent=False)')
     fork(buffer, added_loss("model.table.sum()"))("run", "max_steps=1").end()
-    assert logged(tmp_path / "run", "added") == [4950]
+    terms = 7 if task.name == "visdial" else 1  # its losses are sums, which the log divides
+    assert logged(tmp_path / "run", "added") == pytest.approx([4950 / terms])
 
 
 @pytest.mark.usually("star")
