@@ -1204,7 +1204,7 @@ class Folder:
 
     def inputs(self, paths: Sequence[Path], list_folder: Callable[[Path], list[Path]]) -> list[Path]:
         """For --predict: each file, and those in each folder but for the pictures of an earlier --predict."""
-        earlier = {path.resolve() for path in outputs.earlier_predictions(self.path)}
+        earlier = {path.resolve() for path in outputs.earlier_predictions(self.path) or ()}
         files = []
         for path in paths:
             files += [file for file in list_folder(path) if file.resolve() not in earlier] if path.is_dir() else [path]
@@ -1216,7 +1216,11 @@ class Folder:
         if not is_main_process():
             return
         current = {*beside, *outputs.files_named(rows, self.path), *(Path(row["file"]) for row in rows)}
-        stale = set(map(Path.resolve, outputs.earlier_predictions(self.path))) - set(map(Path.resolve, current))
+        kept = set(map(Path.resolve, current))
+        earlier = outputs.earlier_predictions(self.path)
+        stale = [path for path in earlier or () if path.resolve() not in kept]
+        if earlier is None and (self.path / "predictions.json").exists():
+            outputs.set_aside(self.path / "predictions.json")
         write_json(self.path / "predictions.json", rows)
         for path in stale:
             path.unlink()

@@ -13,6 +13,7 @@ from formats.files import append_text, write_text
 from formats.text import read_json, read_text
 
 MANIFEST = ".written"  # the hashes of what `write_copies` has written in a folder
+RESULT_KEYS = ("overlay", "strip", "mask", "picture", "submission", "sample")  # of predictions, which name files
 
 
 def _digest(content: bytes) -> str:
@@ -54,13 +55,16 @@ def set_aside(path: Path) -> Path:
 
 def files_named(rows: Iterable[Mapping[str, Any]], folder: Path) -> set[Path]:
     """The files in the folder that rows of predictions name as their results."""
-    texts = [value for row in rows for key, value in row.items() if isinstance(value, str) and key != "file"]
+    texts = [row[key] for row in rows for key in RESULT_KEYS if key in row]
     paths = (folder / os.path.basename(text) for text in texts)  # the folder may have moved
     return {path for path in paths if os.path.isfile(path)}
 
 
-def earlier_predictions(folder: Path) -> set[Path]:
-    """The files that belong to the folder's predictions.json."""
-    with contextlib.suppress(UserError, AttributeError, TypeError):  # there is none, or it is not ours
-        return files_named(read_json(folder / "predictions.json"), folder) | set(folder.glob("features.npy"))
-    return set()
+def earlier_predictions(folder: Path) -> set[Path] | None:
+    """The files that belong to the folder's predictions.json. None if there is none, or it is not ours."""
+    with contextlib.suppress(UserError, AttributeError, TypeError):
+        rows = read_json(folder / "predictions.json")
+        if rows and all("file" in row and row.keys() & {"error", *RESULT_KEYS} for row in rows):
+            features = folder.glob("features.npy") if any("strip" in row for row in rows) else ()
+            return {*files_named(rows, folder), *features}
+    return None

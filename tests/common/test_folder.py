@@ -133,6 +133,16 @@ def test_predict_takes_folders_survives_a_bad_file_and_leaves_nothing_stale(task
     assert set(map(str, output.iterdir())) == named | {str(output / "predictions.json"), str(output / "mine.png")}
 
 
+def test_a_users_own_predictions_and_the_files_that_they_name_stay(tmp_path):
+    mine = {"predictions.json": '[{"image": "a.jpg", "mask": "a.png"}]', "a.jpg": "", "a.png": "", "features.npy": ""}
+    for name, text in mine.items():
+        (tmp_path / name).write_text(text)
+    for _ in range(2):
+        common.Folder(tmp_path).write_predictions([{"file": "b.jpg", "overlay": "b.png"}])
+    assert {path.name for path in tmp_path.iterdir()} == {*mine, "predictions.1.json"}
+    assert (tmp_path / "predictions.1.json").read_text() == mine["predictions.json"]
+
+
 @pytest.mark.parametrize("name", ["video_clip", "groupvit"])
 def test_more_epochs_warm_the_rate_up_again(tasks, tmp_path, name):
     task = tasks(name)
