@@ -16,6 +16,7 @@ import gc
 import importlib
 import inspect
 import itertools
+import json
 import logging
 import math
 import multiprocessing
@@ -1211,22 +1212,35 @@ class Folder:
         require(files, f"--predict: {paths[0]} holds nothing that this script reads")
         return files
 
-    def write_predictions(self, rows: Sequence[Mapping[str, Any]], beside: Iterable[Path] = ()) -> None:
-        """Replace the last --predict's results by these rows and the files `beside` them. Any `error` ends the run."""
+    def write_predictions(self, rows: Iterable[Mapping[str, Any]], beside: Iterable[Path] = ()) -> None:
+        """Replace the last --predict's results by these rows and the files `beside` them. Any `error` ends the run.
+
+        Each row is written as it comes, so a generator's need no memory. Arrays become lists.
+        """
         if not is_main_process():
             return
-        current = {*beside, *outputs.files_named(rows, self.path), *(Path(row["file"]) for row in rows)}
-        kept = set(map(Path.resolve, current))
         earlier = outputs.earlier_predictions(self.path)
-        stale = [path for path in earlier or () if path.resolve() not in kept]
         if earlier is None and (self.path / "predictions.json").exists():
             outputs.set_aside(self.path / "predictions.json")
-        write_json(self.path / "predictions.json", rows)
-        for path in stale:
-            path.unlink()
+        current = set(beside)
+        errors = []
+        count = 0
+        with atomic_write(self.path / "predictions.json") as file:
+            file.write(b"[")
+            for count, row in enumerate(rows, 1):
+                file.write(b"\n" if count == 1 else b",\n")
+                file.write(json.dumps(row, allow_nan=False, default=np.ndarray.tolist).encode())
+                current |= {Path(row["file"]), *outputs.files_named([row], self.path)}
+                if "error" in row:
+                    errors.append(row["error"])
+            file.write(b"\n]\n")
+        kept = set(map(Path.resolve, current))
+        for path in earlier or ():
+            if path.resolve() not in kept:
+                path.unlink()
         print0(f"wrote predictions.json in {self.path}")
-        if errors := [row["error"] for row in rows if "error" in row]:
-            raise UserError(f"{errors[0]} ({len(errors)} of {len(rows)} inputs failed; predictions.json has the rest)")
+        if errors:
+            raise UserError(f"{errors[0]} ({len(errors)} of {count} inputs failed; predictions.json has the rest)")
 
     def picture_path(self, kind: str, number: int, source: Path) -> Path:
         """For the input of that number to --predict."""

@@ -1,22 +1,25 @@
-"""Facial landmarks from a stacked hourglass trained with the STAR loss.
+"""Facial landmarks from a stacked hourglass, or a pretrained ResNet, trained with the STAR loss.
 
 Zhou, Li, Liu, Wang, Yu and Ji, "STAR Loss: Reducing Semantic Ambiguity in Facial Landmark Detection", CVPR 2023.
 The authors' code is github.com/ZhenglinZhou/STAR, and the network is ADNet's (ICCV 2021). Manual: docs/star.md.
 
   torchrun --nproc-per-node=4 train_star.py --config wflw --opts data=/datasets/WFLW
   python train_star.py --eval --weights runs/wflw/last.pt
-  python train_star.py --predict photo.jpg --box 120 80 360 330 --weights runs/wflw/best_ema_nme.pt
+  python train_star.py --config faces_fast --opts data=/datasets/300W
+  python train_star.py --predict photos/ clip.mp4 --weights runs/faces_fast/last.pt
 
 Shapes: B faces, P points, E edges, C channels; crops are S x S and maps H x W, with H = W = S / 4.
 Points are (x, y): in pixels, 0-based with integers at the centres, or as labels, where the crop spans -1 to 1.
+A point that is not labelled is NaN.
 """
 
 import argparse
 import itertools
 import math
 import random
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -28,13 +31,17 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 import common
-from common import Amount, BelowOne, Count, print0
-from formats import face_pictures, star_weights
+from common import Amount, BelowOne, Count, Whole, print0
+from formats import face_folders, face_pictures, face_results, resnets, star_weights, videos
 from formats.census import Census
 from formats.config import describe_keys
 from formats.errors import UserError, require
-from formats.faces import Face, bounding_square, face_items, find_faces
-from formats.images import list_images, read_image, write_image
+from formats.face_crops import bounding_square, crop_matrix, enlarged, move_points, warp
+from formats.face_detector import load_detector
+from formats.face_results import Found
+from formats.faces import Face, face_items
+from formats.images import as_photo, in_batches, list_images, read_image, write_image
+from formats.keypoints import describe_points
 
 Distance = Literal["smoothl1", "wing", "l1", "l2"]
 
@@ -44,8 +51,9 @@ class Config(common.RunConfig):
     # The paper's recipe. RunConfig holds the keys for hardware, logging and saving.
     batch_size: Count = 128  # faces per optimizer step, over all processes
     epochs: Count = 500  # passes over the training set
-    optimizer: Literal["adam", "sgd", "rmsprop"] = "adam"  # adam, sgd or rmsprop
-    lr: Amount = 1e-3  # learning rate until the first milestone
+    optimizer: Literal["adam", "adamw", "sgd", "rmsprop"] = "adam"  # adam, adamw, sgd or rmsprop
+    lr: Amount = 1e-3  # peak learning rate
+    schedule: Literal["steps", "cosine"] = "steps"  # down at each milestone; or up for 5% of the run, then a cosine
     milestones: list[int] = field(default_factory=lambda: [200, 350, 450])  # epochs after which lr drops
     lr_drop: Amount = 0.1  # factor at each milestone
     momentum: BelowOne = 0.9  # of SGD and RMSprop; Adam's beta1
@@ -62,8 +70,10 @@ class Config(common.RunConfig):
     star_distance: Distance = "smoothl1"  # inside STAR: smoothl1, wing, l1 or l2
     star_weight: float = 1.0  # w, the penalty on a map's spread (the paper's value restriction)
     awing_weight: float = 10.0  # of the AWing loss on the point maps and edge maps
+    heat_weight: float = 0.0  # of the cross-entropy between each heatmap and a Gaussian, which speeds up the start
 
     # The network
+    backbone: str = ""  # a ResNet's weights in place of the hourglasses: a hub id, a folder or a file
     input_size: int = 256  # side of the crop in pixels; a multiple of 4 x 2^depth
     stacks: Count = 4  # hourglasses
     width: Count = 256  # channels in each; a multiple of 8
@@ -71,11 +81,17 @@ class Config(common.RunConfig):
     coordinates: bool = True  # give the stem and each hourglass the pixels' coordinates
     attention: bool = True  # mask the heatmaps by predicted point and edge maps (ADNet's AAM)
 
+    # The crops
+    crop: Literal["points", "box", "picture"] = "points"  # around the true points, the labelled box or the picture
+    margin: Amount = 0.0  # share by which the crop's side exceeds that square's
+    detector: str = "none"  # for --predict: none, or YuNet as a hub id or an ONNX file
+
     # The landmark scheme; each dataset's config sets it
-    points: Count = 98  # landmarks on a face, numbered from 0
+    points: Whole = 98  # landmarks on a face, numbered from 0; 0: take them, and the next three keys, from the data
+    names: list[str] = field(default_factory=list)  # of the points, if they have any
     edges: list[list[int]] = field(default_factory=list)  # contours; a closed one ends with its first point again
     flip_pairs: list[list[int]] = field(default_factory=list)  # points that swap in a mirror; none: no flipping
-    normaliser: list[list[int]] = field(default_factory=list)  # NME's unit: two groups of points; none: the crop's side
+    normaliser: list[list[int]] = field(default_factory=list)  # NME's unit: two groups of points; none: the box's side
     failure_threshold: float = 0.1  # NME, as a fraction, above which a face fails; also where AUC ends
     authors_offset: float = 0.0  # pixels by which the authors' TSV files and weights exceed the true points
     train_folders: list[str] = field(default_factory=list)  # where .pts files lie under data; else train/ and test/
@@ -83,7 +99,14 @@ class Config(common.RunConfig):
 
     @staticmethod
     def model_keys() -> set[str]:
-        return {"input_size", "stacks", "width", "depth", "coordinates", "attention", "points", "edges"}
+        network = {"backbone", "input_size", "stacks", "width", "depth", "coordinates", "attention"}
+        return network | {"crop", "margin", "points", "names", "edges"}
+
+    def default_weights(self) -> str:
+        return self.backbone
+
+    def free_keys(self) -> set[str]:
+        return super().free_keys() | {"detector"}
 
     def __post_init__(self) -> None:
         require(self.ema_half_life >= 1, f"ema_half_life: expected at least 1, got {self.ema_half_life}")
@@ -92,7 +115,11 @@ class Config(common.RunConfig):
         unit = 4 * 2**self.depth
         fits = self.input_size > 0 and self.input_size % unit == 0
         require(fits, f"input_size: expected a multiple of {unit} at depth {self.depth}, got {self.input_size}")
-        for key in ("edges", "flip_pairs", "normaliser"):
+        require(
+            not self.backbone or (self.depth < 4 and not self.attention),
+            "backbone: needs attention=false and depth < 4",
+        )
+        for key in ("edges", "flip_pairs", "normaliser") if self.points else ():
             strays = [index for group in getattr(self, key) for index in group if not 0 <= index < self.points]
             require(not strays, f"{key}: {strays[:3]} not among the {self.points} points, which count from 0")
         require(all(len(set(edge)) > 1 for edge in self.edges), "edges: each needs two points or more")
@@ -109,9 +136,12 @@ class Config(common.RunConfig):
 def read_faces(cfg: Config, split: str, census: Census) -> list[Face]:
     """True, 0-based points, whatever the files' own convention."""
     folders = {"train": cfg.train_folders, "test": cfg.test_folders}
-    faces, origin = find_faces(cfg.require_data(), split, cfg.points, folders, cfg.authors_offset, census)
-    layouts = f"WFLW_annotations, COFW's .mat files, {split}.tsv, or images with .pts files"
-    require(faces, f"data: no {split} faces in {origin}; expected {layouts}")
+    data = cfg.data_path if cfg.data_path.is_file() else cfg.require_data()
+    faces, origin = face_folders.find_faces(data, split, cfg.points, folders, cfg.authors_offset, census)
+    faces = face_folders.labelled_faces(faces, cfg.points, cfg.names)
+    if faces and cfg.crop != "points":
+        faces = face_folders.crop_without_points(faces, use_boxes=cfg.crop == "box")
+    require(faces, f"data: no {split} faces in {origin}; expected {face_folders.LAYOUTS}")
     missing = [face.path for face in faces if not face.path.is_file()]
     allowed = cfg.most_unreadable(len(faces)) if split == "train" else 0  # training resamples; a score needs all
     if len(missing) > allowed:
@@ -120,45 +150,21 @@ def read_faces(cfg: Config, split: str, census: Census) -> list[Face]:
     return faces
 
 
-def read_test_faces(run: common.Run[Config]) -> list[Face]:
+def read_test_faces(run: common.Run[Config], cfg: Config) -> list[Face]:
     """Those that the weights were not trained on. Training picks its best on val, if the data has that and test."""
-    cfg = run.cfg
     faces = read_faces(cfg, "val" if run.spec.training else "test", run.census)
-    return list(itertools.compress(faces, run.census.add_test(face_items(cfg.data_path, faces), "data")))
+    faces = list(itertools.compress(faces, run.census.add_test(face_items(cfg.data_path, faces), "data")))
+    return face_folders.leave_out(faces, np.isnan(error_units(faces, cfg)).tolist(), "their normaliser is not labelled")
 
 
-def crop_matrix(
-    box: np.ndarray, size: int, flip: bool = False, shift: Sequence[float] = (0, 0), angle: float = 0, zoom: float = 1
-) -> np.ndarray:
-    """The (2, 3) map from photo pixels to crop pixels. `shift` is in crop widths and `angle` in radians."""
-    cos, sin = math.cos(angle), math.sin(angle)
-    linear = zoom * size / box[2] * np.array([[cos, -sin], [sin, cos]]) * (-1 if flip else 1, 1)
-    return np.column_stack([linear, (size - 1) * (0.5 + np.array(shift)) - linear @ box[:2]])
-
-
-def move_points(points: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    return points @ matrix[:, :2].T + matrix[:, 2]
+def with_scheme(cfg: Config, scheme: Mapping[str, Any]) -> Config:
+    """With `points: 0`, the data's or a checkpoint's scheme fills in the keys that the config leaves empty."""
+    return cfg if cfg.points else replace(cfg, **{key: getattr(cfg, key) or scheme[key] for key in scheme})
 
 
 def mirror_order(cfg: Config) -> list[int]:
     partner = {a: b for pair in cfg.flip_pairs for a, b in (pair, pair[::-1])}
     return [partner.get(index, index) for index in range(cfg.points)]
-
-
-def warp(photo: Image.Image, matrix: np.ndarray, size: int) -> np.ndarray:
-    """The (S, S, 3) uint8 crop: bilinear, black outside the photo and, as the authors', not antialiased."""
-    inverse = np.linalg.inv(np.vstack([matrix, (0, 0, 1)]))[:2]
-    corners = move_points(np.array([(0, 0), (0, size), (size, 0), (size, size)]), inverse)
-    low = np.floor(corners.min(0)).clip(0, np.array(photo.size) - 1).astype(int)
-    high = (np.floor(corners.max(0)) + 2).clip(low + 1, photo.size).astype(int)
-    region = torch.from_numpy(np.array(photo.crop((*low.tolist(), *high.tolist())))).permute(2, 0, 1).float()
-    # grid_sample spans the region with -1 to 1.
-    inverse[:, 2] -= (low + high - 1) / 2
-    per_x, per_y, origin = torch.from_numpy(inverse.T * 2 / (high - low)).float()[:, :, None, None]  # (2, 1, 1) each
-    steps = torch.arange(size)
-    grid = (per_x * steps + origin) + per_y * steps[:, None]  # (2, S, S)
-    crop = F.grid_sample(region[None], grid.permute(1, 2, 0)[None].contiguous(), align_corners=False)[0]
-    return np.stack(list(crop.round_().to(torch.uint8).numpy()), -1)
 
 
 def distort_colours(pixels: np.ndarray) -> np.ndarray:
@@ -208,13 +214,15 @@ class FaceCrops(torch.utils.data.Dataset):
         face = self.faces[index]
         size = self.cfg.input_size
         points = face.points
-        matrix = crop_matrix(face.box, size)
+        use_spare = self.augment and face.spare_box is not None and random.random() < 0.3
+        box = enlarged(face.spare_box if use_spare else face.box, self.cfg.margin)
+        matrix = crop_matrix(box, size)
         if self.augment:
             flip = random.random() < 0.5 and bool(self.cfg.flip_pairs)
             shift = random.gauss(0, 0.05), random.gauss(0, 0.05)
             angle = math.radians(random.gauss(0, 18))
             zoom = random.gauss(1, 0.1)
-            matrix = crop_matrix(face.box, size, flip, shift, angle, zoom)
+            matrix = crop_matrix(box, size, flip, shift, angle, zoom)
             if flip:
                 points = points[mirror_order(self.cfg)]
         crop = warp(face.photo(), matrix, size)
@@ -388,6 +396,38 @@ class StackedHourglass(nn.Module):
         return outputs
 
 
+def conv_norm_relu(inputs: int, outputs: int, kernel: int) -> nn.Module:
+    conv = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+
+
+class Pyramid(nn.Module):
+    """A ResNet's first `depth` + 1 stages and a top-down path, as in FPN (Lin et al., CVPR 2017). Not the paper's."""
+
+    def __init__(self, cfg: Config, resnet: Any) -> None:
+        super().__init__()
+        self.cfg = cfg
+        self.backbone = resnet
+        self.laterals = nn.ModuleList(conv_norm_relu(count, cfg.width, 1) for count in resnet.channels)
+        self.blends = nn.ModuleList(conv_norm_relu(cfg.width, cfg.width, 3) for _ in range(cfg.depth))
+        self.heads = nn.ModuleDict({"heat": nn.Conv2d(cfg.width, cfg.points, 1)})
+
+    @common.compiled
+    def forward(self, images: Tensor) -> list[dict[str, Tensor]]:
+        """As the hourglasses', but with one stack, whose maps are a softmax."""
+        stages = resnets.stage_outputs(self.backbone, images.flip(1) / 2 + 0.5)  # finest first
+        x = self.laterals[-1](stages[-1])
+        for level in reversed(range(self.cfg.depth)):
+            x = F.interpolate(x, scale_factor=2, mode="bilinear")
+            x = self.blends[level](x + self.laterals[level](stages[level]))
+        with common.full_precision(x.device):
+            logits = self.heads["heat"](x.float())  # (B, P, H, W)
+        return [{"fused": logits.flatten(2).softmax(2).view(logits.shape)}]
+
+
+Network = StackedHourglass | Pyramid
+
+
 class _NormaliseOverRanks(torch.autograd.Function):
     """nn.SyncBatchNorm's kernels. That also looks for ranks without samples, for which the host waits in each layer."""
 
@@ -431,12 +471,15 @@ def share_statistics(model: nn.Module) -> None:
             module.__class__ = SharedBatchNorm
 
 
-def load_model(
-    cfg: Config, checkpoint: Mapping[str, Any], source: object, fresh: Sequence[str] = ()
-) -> StackedHourglass:
+def load_model(cfg: Config, checkpoint: Mapping[str, Any], source: object, fresh: Sequence[str] = ()) -> Network:
     """From our checkpoint or the authors'. With `fresh` heads, theirs may have been trained on other points."""
-    model = StackedHourglass(cfg)
     state = star_weights.read_weights(checkpoint, source, None if fresh else edge_membership(cfg))
+    if not fresh:
+        star_weights.require_points(state, source, cfg.points)
+    if cfg.backbone:
+        model: Network = Pyramid(cfg, resnets.shaped_like(state, source, cfg.depth + 1, prefix="backbone."))
+    else:
+        model = StackedHourglass(cfg)
     common.load_weights(model, state, source, fresh)
     return model
 
@@ -516,6 +559,7 @@ def draw_targets(points: Tensor, cfg: Config) -> dict[str, Tensor]:
     size = cfg.input_size
     targets = {"labels": ((2 * points + 1) / size - 1).clamp(-1, 1)}
     if cfg.attention:
+        points = points.nan_to_num()
         targets["point"] = draw_point_maps(points, size)
     if cfg.attention and cfg.edges:
         each = points.unbind(1)  # indexing by a list would copy it to the device, and wait
@@ -577,29 +621,31 @@ def star_loss(maps: Tensor, labels: Tensor, kind: Distance = "smoothl1", weight:
     """The error along each map's principal axes, discounted by its spread there, plus a penalty on that spread.
 
     `maps` are (B, P, H, W), non-negative, of any sum; `labels` are (B, P, 2), x and y in [-1, 1]. Nothing is detached.
+    A label that is NaN has no loss.
     """
     mean, covariance = map_moments(maps)
     variances, cos, sin = principal_axes(covariance)
-    dx, dy = (labels - mean).unbind(2)
+    dx, dy = (labels.nan_to_num() - mean).unbind(2)
     errors = torch.stack([dx * cos + dy * sin, dy * cos - dx * sin], 2)
     deviations = (variances + 1e-5).sqrt()
     if version == 1:
         fit = distance(errors / deviations, kind)
     else:
         fit = (distance(errors[..., None], kind) / deviations).sum(2)
-    return (fit + weight * variances.sum(2)).mean()
+    return ((fit + weight * variances.sum(2)) * labels[..., 0].isfinite()).mean()
 
 
 @common.compiled
-def awing_losses(predictions: Sequence[Tensor], target: Tensor) -> list[Tensor]:
+def awing_losses(predictions: Sequence[Tensor], target: Tensor, counts: Tensor) -> list[Tensor]:
     """The adaptive wing loss (Wang, Bo and Fuxin, ICCV 2019) of each prediction against one (B, C, H, W) target.
 
-    Omega is 14, theta 0.5 and epsilon 1. Cells on or next to the target's peaks count 11 times.
+    Omega is 14, theta 0.5 and epsilon 1. Cells on or next to the target's peaks count 11 times, and a map `counts`
+    (B, C) once or not at all.
     """
     peak = F.pad(target >= 0.2, (1, 1, 1, 1))
     peak = peak[:, :, :-2] | peak[:, :, 1:-1] | peak[:, :, 2:]  # a 3 x 3 dilation, without pooling's indices
     peak = peak[..., :-2] | peak[..., 1:-1] | peak[..., 2:]
-    weight = torch.where(peak, 11.0, 1.0)
+    weight = torch.where(peak, 11.0, 1.0).mul_(counts[..., None, None])
     exponent = 2.1 - target
     slope = 2 * exponent / (1 + exponent.exp2())  # at theta, past which the loss is a straight line
     losses = []
@@ -615,18 +661,35 @@ def awing_losses(predictions: Sequence[Tensor], target: Tensor) -> list[Tensor]:
 def landmark_loss(maps: Tensor, labels: Tensor, cfg: Config) -> Tensor:
     if cfg.loss == "star_v1" or cfg.loss == "star_v2":
         return star_loss(maps, labels, cfg.star_distance, cfg.star_weight, version=int(cfg.loss[-1]))
-    return distance(labels - map_moments(maps)[0], cfg.loss).mean()
+    errors = labels.nan_to_num() - map_moments(maps)[0]
+    return (distance(errors, cfg.loss) * labels[..., 0].isfinite()).mean()
+
+
+@common.compiled
+def heat_loss(maps: Tensor, labels: Tensor) -> Tensor:
+    """The cross-entropy between each map and a Gaussian of one cell around its label."""
+    size = maps.shape[2]
+    offsets = (labels.nan_to_num()[..., None] + 1) / 2 * (size - 1) - torch.arange(size, device=maps.device)
+    along_x, along_y = (-offsets.square() / 2).softmax(3).unbind(2)  # (B, P, W) and (B, P, H)
+    log_maps = (maps + 1e-12).log()
+    log_likelihood = ((log_maps * along_x[:, :, None]).sum(3) * along_y).sum(2) - (maps.sum((2, 3)) + 1e-12).log()
+    return -(log_likelihood * labels[..., 0].isfinite()).mean()
 
 
 def compute_losses(
-    outputs: Sequence[dict[str, Tensor]], batch: Batch, model: StackedHourglass, cfg: Config
+    outputs: Sequence[dict[str, Tensor]], batch: Batch, model: Network, cfg: Config
 ) -> dict[str, Tensor]:
     """`loss` and the parts that sum to it. Each stack counts half as much as the next."""
     targets = draw_targets(batch.points, cfg)
     parts = {"landmark": [landmark_loss(maps["fused"], targets["labels"], cfg) for maps in outputs]}
-    for name in ("point", "edge"):
-        if name in targets:
-            parts[name] = [cfg.awing_weight * x for x in awing_losses([maps[name] for maps in outputs], targets[name])]
+    if cfg.heat_weight:
+        parts["heat"] = [cfg.heat_weight * heat_loss(maps["fused"], targets["labels"]) for maps in outputs]
+    if isinstance(model, StackedHourglass):
+        unlabelled = batch.points[..., 0].isnan()  # (B, P)
+        counts = {"point": ~unlabelled, "edge": unlabelled.float() @ model.stacks[0].on_edge.flatten(1) == 0}
+        for name in filter(targets.__contains__, counts):
+            awing = awing_losses([maps[name] for maps in outputs], targets[name], counts[name])
+            parts[name] = [cfg.awing_weight * loss for loss in awing]
     losses = {
         f"loss_{name}": torch.stack([value / 2**k for k, value in enumerate(reversed(values))]).sum()
         for name, values in parts.items()
@@ -651,9 +714,9 @@ def error_units(faces: Sequence[Face], cfg: Config) -> np.ndarray:
 
 
 def face_errors(predicted: np.ndarray, faces: Sequence[Face], cfg: Config) -> np.ndarray:
-    """Each face's NME as a fraction, against its points as given, also where they lie outside the crop."""
+    """Each face's NME as a fraction, against its labelled points as given, also where they lie outside the crop."""
     truth = np.stack([face.points for face in faces])
-    return np.linalg.norm(predicted - truth, axis=2).mean(1) / error_units(faces, cfg)
+    return np.nanmean(np.linalg.norm(predicted - truth, axis=2), 1) / error_units(faces, cfg)
 
 
 def summarise(errors: np.ndarray, threshold: float) -> dict[str, float]:
@@ -675,38 +738,23 @@ def in_photo(labels: Tensor, boxes: np.ndarray) -> np.ndarray:
     return boxes[..., None, :2] + boxes[..., None, 2:] / 2 * labels.cpu().numpy()
 
 
-def draw_evaluation(faces: Sequence[Face], predicted: np.ndarray, errors: np.ndarray, size: int = 256) -> Image.Image:
-    """A row of faces from the best to the 90th percentile, above a row of the worst."""
-
-    def tile(kind: str, index: int) -> Image.Image:
-        face = faces[index]
-        matrix = crop_matrix(face.box, size, zoom=0.8)
-        truth = move_points(face.points, matrix)
-        guess = move_points(predicted[index], matrix)
-        title = f"{kind}  NME {errors[index]:.1%}  {face.name}"
-        return face_pictures.draw_errors(warp(face.photo(), matrix, size), truth, guess, title)
-
-    ranked = errors.argsort()
-    columns = min(6, len(faces))
-    typical = [tile("typical", index) for index in ranked[np.linspace(0, 0.9 * len(faces), columns).astype(int)]]
-    worst = [tile("worst", index) for index in ranked[::-1][:columns]]
-    return face_pictures.contact_sheet([typical, worst])
-
-
-def evaluate(run: common.Run[Config], model: StackedHourglass, tests: Sequence[Face]) -> dict[str, float]:
-    """Score all the faces and each subset, and draw some."""
-    cfg = run.cfg
+def evaluate(run: common.Run[Config], model: Network, tests: Sequence[Face]) -> dict[str, float]:
+    """Score all the faces and each subset, list them, and draw some."""
+    cfg = model.cfg
     with run.scoring():
         labels = [locate(model, batch.crops)[0] for batch in run.test_batches(FaceCrops(tests, cfg))]
-    predicted = in_photo(common.gather_rows(labels), np.stack([face.box for face in tests]))
+    predicted = in_photo(common.gather_rows(labels), enlarged(np.stack([face.box for face in tests]), cfg.margin))
     errors = face_errors(predicted, tests, cfg)
-    scores = summarise(errors, cfg.failure_threshold) | {"faces": len(tests)}
-    for subset in sorted({name for face in tests for name in face.subsets}):
-        among = errors[[subset in face.subsets for face in tests]]
+    subsets = sorted({name for face in tests for name in face.subsets})
+    groups = {"all": errors} | {name: errors[[name in face.subsets for face in tests]] for name in subsets}
+    scores = {}
+    for group, among in groups.items():
         summary = summarise(among, cfg.failure_threshold) | {"faces": len(among)}
-        scores |= {f"{name}_{subset}": value for name, value in summary.items()}
+        scores |= {name if group == "all" else f"{name}_{group}": value for name, value in summary.items()}
     if common.is_main_process():
-        write_image(run.folder.path / "evaluation.png", draw_evaluation(tests, predicted, errors))
+        face_results.write_samples(run.folder.path, tests, predicted, errors, cfg.names)
+        write_image(run.folder.path / "evaluation.png", face_pictures.draw_evaluation(tests, predicted, errors))
+        write_image(run.folder.path / "error_curve.png", face_pictures.draw_error_curves(groups, cfg.failure_threshold))
     return scores
 
 
@@ -714,86 +762,141 @@ def evaluate(run: common.Run[Config], model: StackedHourglass, tests: Sequence[F
 # Prediction
 
 
+def fit(model: Network, faces: Sequence[Found]) -> None:
+    """Give each face the landmarks in its present box."""
+    cfg = model.cfg
+    for start in range(0, len(faces), cfg.micro_batch_size):
+        batch = faces[start : start + cfg.micro_batch_size]
+        squares = enlarged(np.stack([face.box for face in batch]), cfg.margin)
+        matrices = [crop_matrix(square, cfg.input_size) for square in squares]
+        crops = np.stack(
+            [warp(face.photo, matrix, cfg.input_size) for face, matrix in zip(batch, matrices, strict=True)]
+        )
+        labels, spreads = locate(model, torch.from_numpy(crops).to(next(model.parameters()).device))
+        points = in_photo(common.require_finite(labels), squares)
+        covariances = (squares[:, 2, None, None, None] / 2) ** 2 * spreads.cpu().numpy()
+        for face, *results in zip(batch, points, covariances, strict=True):
+            face.points, face.covariance = results
+
+
+def refine(model: Network, faces: Sequence[Found], recrops: int = 30) -> None:
+    """Fit each face in its box, and then in up to `recrops` squares around its landmarks, until those settle."""
+    cfg = model.cfg
+    # No landmark can lie outside its crop, so without a margin a loose box shrinks but a tight one never widens.
+    # Slack widens it, but lets a loose box run away. So settle without, then with, then without again.
+    slacks = {face: [0.0] if cfg.margin else [0, 0.06, 0] for face in faces}
+    moving = list(faces)
+    for remaining in reversed(range(recrops + 1)):
+        fit(model, moving)
+        for face in moving:
+            square = bounding_square(face.points) if cfg.crop == "points" else face.box  # as in training
+            if np.abs(enlarged(square, slacks[face][0]) - face.box).max() <= max(0.02 * face.box[2], 2):
+                slacks[face].pop(0)
+            face.settled = not slacks[face]
+            if remaining and not face.settled:
+                face.box = enlarged(square, slacks[face][0])
+        moving = [face for face in moving if not face.settled]
+
+
 def align(
-    model: StackedHourglass, photo: Image.Image, box: np.ndarray, recrops: int = 30
+    model: Network, photo: Image.Image, box: np.ndarray, recrops: int = 30
 ) -> tuple[np.ndarray, np.ndarray, bool]:
-    """Landmarks, covariances, and whether the crop settled, from `box` and up to `recrops` squares around them."""
-    device = next(model.parameters()).device
-    size = model.cfg.input_size
-    # No landmark can lie outside its crop, so the training crop's rule shrinks a loose box but never widens a tight
-    # one. A margin does, but lets a loose box run away. So settle without, then with, then without again.
-    margins = [1, 1.06, 1]
-    for _ in range(recrops + 1):
-        crop = torch.from_numpy(warp(photo, crop_matrix(box, size), size)).to(device)
-        (labels,), (spread,) = locate(model, crop[None])
-        points = in_photo(common.require_finite(labels), box)
-        covariance = (box[2] / 2) ** 2 * spread.cpu().numpy()
-        square = bounding_square(points)
-        if np.abs(square * (1, 1, margins[0]) - box).max() <= max(0.02 * box[2], 2):
-            margins.pop(0)
-        if not margins:
-            break
-        box = square * (1, 1, margins[0])
-    return points, covariance, not margins
+    """For a notebook: landmarks, covariances, and whether the crop settled, from a square (centre x, y, side)."""
+    face = Found(photo, box)
+    refine(model, [face], recrops)
+    return face.points, face.covariance, face.settled
+
+
+def faces_in(model: Network, photo: Image.Image | str | Path) -> list[dict[str, Any]]:
+    """For a notebook: what --predict lists under `faces`."""
+    faces = face_results.first_boxes(as_photo(photo), load_detector(model.cfg.detector))
+    refine(model, faces)
+    return [face.record() for face in face_results.distinct(faces)]
+
+
+def follow(model: Network, path: Path, box: Sequence[float] | None, recrops: int) -> Iterator[face_results.Frame]:
+    """Each frame of a video, with its faces. They start where the frame before left them."""
+    detector = None if box else load_detector(model.cfg.detector)
+    identities = itertools.count()
+    faces: list[Found] = []
+    for seconds, photo in videos.play(path):
+        if detector:
+            faces = face_results.match(faces, detector(photo, [face.box for face in faces]), photo, identities)
+        elif not faces or (model.cfg.crop != "points" and not box) or faces[0].confidence < 0.3:
+            faces = face_results.first_boxes(photo, None, box, path)
+            first = faces[0]
+        elif model.cfg.crop == "points":
+            faces = [Found(photo, bounding_square(faces[0].points))]
+        else:  # --box keeps its size, and moves with the points
+            faces = [Found(photo, first.box + (*(faces[0].points - first.points).mean(0), 0))]
+        refine(model, faces, recrops)
+        faces = face_results.distinct(faces)
+        yield face_results.Frame(seconds, photo, faces)
+
+
+def predictions(
+    run: common.Run[Config], model: Network, files: Sequence[Path], args: argparse.Namespace
+) -> Iterator[dict[str, Any]]:
+    """A row for each file. The faces of a batch of photos are fitted together."""
+    cfg = model.cfg
+    detector = None if args.box else load_detector(cfg.detector)
+    boxes = args.box or [None]
+    for numbers in in_batches(files, cfg.micro_batch_size):
+        rows: dict[int, dict[str, Any]] = {number: {"file": str(files[number])} for number in numbers}
+        frames = {}
+        for number in numbers:
+            path = files[number]
+            box = boxes[number % len(boxes)]
+            overlay = run.folder.picture_path("landmarks", number, path)
+            try:
+                if videos.is_film(path):
+                    rows[number] |= face_pictures.write_video(
+                        overlay, follow(model, path, box, args.recrops), cfg.edges
+                    )
+                else:
+                    photo = read_image(path)
+                    frames[number] = overlay, photo, face_results.first_boxes(photo, detector, box, path)
+            except UserError as error:
+                rows[number]["error"] = str(error)
+        refine(model, [face for *_, faces in frames.values() for face in faces], args.recrops)
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # compressing a PNG frees the interpreter
+            jobs = {n: pool.submit(face_pictures.write_photo, *frame, cfg.edges) for n, frame in frames.items()}
+        for number, row in rows.items():
+            yield row | jobs[number].result() if number in jobs else row
 
 
 def predict(run: common.Run[Config], args: argparse.Namespace) -> None:
-    """Write predictions.json and an overlay for each photo."""
-    files = run.folder.inputs(args.predict, list_images)
-    corners = args.box or [None]
-    require(len(corners) in (1, len(files)), f"--box: give one for all {len(files)} photos, or one for each")
+    """Write predictions.json, and a copy of each photo or video with its landmarks."""
+    files = run.folder.inputs(args.predict, lambda folder: list_images(folder, videos.VIDEO_SUFFIXES))
+    require(len(args.box or [None]) in (1, len(files)), f"--box: give one for all {len(files)} photos, or one for each")
     require(args.recrops >= 0, "--recrops: expected at least 0")
     if not common.is_main_process():
         return
     model = on_device(build_model(run.spec), run.device)
-    results: list[dict[str, Any]] = []
-    for number, path in enumerate(files):
-        try:
-            photo = read_image(path)
-        except UserError as error:
-            results.append({"file": str(path), "error": str(error)})
-            continue
-        x0, y0, x1, y1 = corners[number % len(corners)] or (-0.5, -0.5, photo.width - 0.5, photo.height - 0.5)
-        overlaps = max(x0, 0) < min(x1, photo.width) and max(y0, 0) < min(y1, photo.height)
-        is_box = overlaps and math.isfinite(x0 + y0 + x1 + y1)
-        if not is_box:
-            problem = f"--box: expected left, top, right, bottom of a face in {path}, which measures {photo.size}"
-            results.append({"file": str(path), "error": problem})
-            continue
-        box = np.array([(x0 + x1) / 2, (y0 + y1) / 2, max(x1 - x0, y1 - y0)])
-        with run.scoring():
-            points, covariance, settled = align(model, photo, box, args.recrops)
-        uncertainty = np.linalg.det(covariance).clip(0) ** 0.25  # pixels: the geometric mean of the map's two sigmas
-        overlay = run.folder.picture_path("landmarks", number, path)
-        write_image(overlay, face_pictures.draw_overlay(photo, points, uncertainty, run.cfg.edges))
-        print0(f"{path} -> {overlay}" + ("" if settled or not args.recrops else " (did not settle: try a --box)"))
-        results.append(
-            {
-                "file": str(path),
-                "landmarks": points.tolist(),
-                "uncertainty": uncertainty.tolist(),
-                "covariance": covariance.tolist(),
-                "settled": settled,
-                "overlay": str(overlay),
-            }
-        )
-    run.folder.write_predictions(results)
+    torch.backends.cudnn.benchmark = False  # it would search anew for each size of batch
+    with run.scoring():
+        rows = common.progress_bar(predictions(run, model, files, args), total=len(files), desc="predicting")
+        run.folder.write_predictions(face_results.reported(rows, len(files), print0))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Training
 
 
-def build_optimizer(model: StackedHourglass, cfg: Config) -> torch.optim.Optimizer:
+def build_optimizer(model: Network, cfg: Config) -> torch.optim.Optimizer:
     shared: dict[str, Any] = {"params": model.parameters(), "lr": cfg.lr, "weight_decay": cfg.weight_decay}
-    if cfg.optimizer == "adam":
-        return torch.optim.Adam(**shared, betas=(cfg.momentum, cfg.beta2), fused=True)
+    if cfg.optimizer in ("adam", "adamw"):
+        kind = torch.optim.Adam if cfg.optimizer == "adam" else torch.optim.AdamW
+        return kind(**shared, betas=(cfg.momentum, cfg.beta2), fused=True)
     if cfg.optimizer == "sgd":
         return torch.optim.SGD(**shared, momentum=cfg.momentum, fused=True)
     return torch.optim.RMSprop(**shared, momentum=cfg.momentum, alpha=cfg.beta2, foreach=True)
 
 
 def learning_rate(step: int, order: common.Order, cfg: Config) -> float:
+    if cfg.schedule == "cosine":
+        steps = cfg.epochs * order.steps_per_epoch
+        return cfg.lr * min((step + 1) / (0.05 * steps), (1 + math.cos(math.pi * step / steps)) / 2)
     passed = [milestone for milestone in cfg.milestones if step // order.steps_per_epoch >= milestone]
     return cfg.lr * cfg.lr_drop ** len(passed)
 
@@ -804,7 +907,7 @@ def build_scheduler(optimizer: torch.optim.Optimizer, order: common.Order, cfg: 
 
 
 def train_step(
-    model: StackedHourglass,
+    model: Network,
     updater: common.Updater,
     micro_batches: Sequence[common.MicroBatch],
     cfg: Config,
@@ -823,15 +926,18 @@ def train_step(
 
 
 def train(run: common.Run[Config]) -> None:
-    cfg = run.cfg
-    model = on_device(build_model(run.spec), run.device)
+    faces = read_faces(run.cfg, "train", run.census)
+    run.census.add_training(face_items(run.cfg.data_path, faces))
+    scheme = describe_points(faces[0])
+    cfg = with_scheme(run.cfg, scheme)
+    if not run.cfg.points:
+        print0("\n".join(f"{key}: {getattr(cfg, key) or 'none'}" for key in scheme))
+    dataset = FaceCrops(faces, cfg, cfg.augment)
+    tests = read_test_faces(run, cfg)
+
+    model = on_device(build_model(replace(run.spec, cfg=cfg)), run.device)
     if cfg.sync_bn and run.device.type == "cuda" and common.get_world_size() > 1:
         share_statistics(model)
-
-    dataset = FaceCrops(read_faces(cfg, "train", run.census), cfg, cfg.augment)
-    run.census.add_training(face_items(cfg.data_path, dataset.faces))
-    tests = read_test_faces(run)
-    error_units(tests, cfg)  # refuses now what would fail after the first epoch
     order = common.Order(len(dataset), cfg)
     single = cfg.input_size == 4 * 2**cfg.depth and any(part.stop - part.start < 2 for part in order.parts)
     require(not single, "depth: BatchNorm cannot train on the 1 x 1 maps of a single face; lower depth, or batch more")
@@ -841,7 +947,8 @@ def train(run: common.Run[Config]) -> None:
     updater = common.Updater(model, optimizer, run.dtype, cfg.max_grad_norm, cfg.compile)
     ema = common.EMA(model, 0.5 ** (order.batch_size / cfg.ema_half_life)) if cfg.ema else None
     progress = common.Progress(run, order, dataset)
-    checkpoints = common.Checkpoints(run, progress, model, ema, updater, scheduler)  # restores them, if resuming
+    extra = {"scheme": {key: getattr(cfg, key) for key in scheme}}
+    checkpoints = common.Checkpoints(run, progress, model, ema, updater, scheduler, extra)  # restores them, if resuming
     log = common.Log(run, progress)
     batches = run.training_batches(dataset, order.batches(progress.steps_left), order.parts, progress.unreadable)
 
@@ -881,11 +988,14 @@ def train(run: common.Run[Config]) -> None:
 
 def score(run: common.Run[Config]) -> None:
     """Of our checkpoints, the average and the live weights."""
-    cfg = run.cfg
     spec = run.spec
-    models = {"ema_": build_model(spec, spec.checkpoint["ema"])} if "ema" in spec.checkpoint else {}
-    models[""] = build_model(spec, spec.checkpoint)
-    tests = read_test_faces(run)
+    states = {"": spec.checkpoint} | ({"ema_": spec.checkpoint["ema"]} if "ema" in spec.checkpoint else {})
+    chosen = "ema_" if spec.checkpoint.get("best_for", "").startswith("ema_") else ""
+    models = {
+        prefix: build_model(spec, states[prefix]) for prefix in sorted(states, key=chosen.__eq__)
+    }  # last, so that its pictures stay
+    cfg = models[""].cfg
+    tests = read_test_faces(run, cfg)
     if cfg.authors_offset and star_weights.is_authors(spec.checkpoint):
         print0(f"the authors' weights learned labels that are off by {cfg.authors_offset:+g} px; scoring against those")
         tests = [face.shifted(cfg.authors_offset) for face in tests]
@@ -899,28 +1009,31 @@ def score(run: common.Run[Config]) -> None:
         cells = "".join(f"{scores[name + suffix]:9.3f}" for name in columns)
         print0(f"{suffix[1:] or 'all':14}{scores['faces' + suffix]:6}{cells}")
     run.folder.write_metrics(scores)
-    print0("as in the paper, each crop is cut around the true points; --predict has to find its own")
-    print0(f"scored {spec.weights}; metrics.json and evaluation.png are in {run.folder.path}")
+    if cfg.crop == "points":
+        print0("as in the paper, each crop is cut around the true points; --predict has to find its own")
+    print0(f"scored {spec.weights}; metrics.json, samples.csv and the pictures are in {run.folder.path}")
 
 
 # ---------------------------------------------------------------------------------------------------------------------
 # The start
 
 
-def build_model(spec: common.Spec[Config], checkpoint: Mapping[str, Any] | None = None) -> StackedHourglass:
+def build_model(spec: common.Spec[Config], checkpoint: Mapping[str, Any] | None = None) -> Network:
     """On the CPU, with this launch's weights or new ones."""
+    cfg = with_scheme(spec.cfg, spec.checkpoint.get("scheme", {}))
+    require(cfg.points, "points: 0 takes them from the data or from one of our checkpoints; give their number")
     if not spec.weights:
-        return StackedHourglass(spec.cfg)
+        return Pyramid(cfg, resnets.read_resnet(cfg.backbone, cfg.depth + 1)) if cfg.backbone else StackedHourglass(cfg)
     if not spec.training:
         spec.require_as_trained("input_size", "edges")  # no tensor's shape would give these away
-    return load_model(spec.cfg, checkpoint or spec.chosen_checkpoint(), spec.weights, spec.fresh)
+    return load_model(cfg, checkpoint or spec.chosen_checkpoint(), spec.weights, spec.fresh)
 
 
-def on_device(model: StackedHourglass, device: torch.device) -> StackedHourglass:
+def on_device(model: Network, device: torch.device) -> Network:
     return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def load(weights: str | Path, config: str | Path = "", *opts: str) -> StackedHourglass:
+def load(weights: str | Path, config: str | Path = "", *opts: str) -> Network:
     """A trained model for a notebook, on the CPU. The authors' weights need their `config`."""
     model = build_model(common.read_spec(Config, weights, config, opts))
     return on_device(model, torch.device("cpu")).eval()
@@ -938,8 +1051,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--resume", type=Path, metavar="FILE", help="continue that run (default: DIR/last.pt when it exists)")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--eval", action="store_true", help="score only; needs no training data")
-    mode.add_argument("--predict", type=Path, nargs="+", metavar="PHOTO", help="find landmarks in photos or folders")
-    box_help = "for --predict: the face, in pixels; once, or once per photo (default: the whole photo)"
+    mode.add_argument(
+        "--predict", type=Path, nargs="+", metavar="FILE", help="find landmarks in photos, videos, folders"
+    )
+    box_help = (
+        "for --predict: the face, in pixels; once, or once per photo (default: the detector's, or the whole photo)"
+    )
     add("--box", type=float, nargs=4, action="append", metavar=("X0", "Y0", "X1", "Y1"), help=box_help)
     add("--recrops", type=int, default=30, metavar="N", help="for --predict: the most new crops to try")
     args = parser.parse_args(argv)

@@ -3,6 +3,7 @@ data: data/300W
 train_folders: [afw, helen/trainset, lfpw/trainset]
 test_folders: [helen/testset, lfpw/testset, ibug]
 authors_offset: -1  # their labels lie one pixel up and left of the truth
+detector: opencv/face_detection_yunet
 
 points: 68
 normaliser: [[36], [45]]  # inter-ocular; inter-pupil is [[36, 37, 38, 39, 40, 41], [42, 43, 44, 45, 46, 47]]

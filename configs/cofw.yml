@@ -1,6 +1,7 @@
 # The paper's recipe (train_star.py's defaults) on COFW. Published NME: 4.62.
 data: data/COFW  # holds COFW_train_color.mat and COFW_test_color.mat
 authors_offset: 1  # their labels stayed 1-based
+detector: opencv/face_detection_yunet
 
 points: 29
 normaliser: [[16], [17]]  # inter-pupil; inter-ocular is [[8], [9]]

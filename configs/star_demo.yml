@@ -1,6 +1,7 @@
 # A tiny network for the faces that `python demo.py star` draws.
 _base_: wflw.yml
 data: data/star_demo
+detector: none
 input_size: 64
 stacks: 1
 width: 64

@@ -1,5 +1,6 @@
 # The paper's recipe (train_star.py's defaults) on WFLW. Published: NME 4.02, FR 2.32, AUC 0.605.
 data: data/WFLW  # holds WFLW_images and WFLW_annotations
+detector: opencv/face_detection_yunet
 
 points: 98
 normaliser: [[60], [72]]  # inter-ocular; inter-pupil is [[96], [97]]

@@ -35,7 +35,7 @@ def preview(names: Iterable[object]) -> str:
     return ", ".join(texts[:8] + ["..."] if len(texts) > 8 else texts)
 
 
-def import_optional(module: str, purpose: str) -> Any:
-    package = module.partition(".")[0]
+def import_optional(module: str, purpose: str, package: str = "") -> Any:
+    package = package or module.partition(".")[0]
     with as_user_error(f"{purpose} needs `pip install {package}`", ImportError):
         return importlib.import_module(module)

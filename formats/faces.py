@@ -6,19 +6,19 @@ import hashlib
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 
-from formats.census import Census, Item, file_items
+from formats.census import Item, file_items
 from formats.errors import UserError, as_user_error, import_optional, notes, preview, require
-from formats.files import in_either_case, is_visible, list_files, note_left_out
+from formats.face_crops import bounding_square
+from formats.files import in_either_case, list_files, note_left_out
 from formats.images import is_image, read_image
-from formats.splits import for_use, split_named
 from formats.text import read_lines, read_text
 
 WFLW_SUBSETS = ("pose", "expression", "illumination", "makeup", "occlusion", "blur")
@@ -28,10 +28,27 @@ SUBSETS_300W = {"helen": "common", "lfpw": "common", "ibug": "challenging"}
 @dataclass
 class Face:
     path: Path  # a photo, or COFW's .mat
-    points: np.ndarray  # (P, 2) in the photo's pixels, 0-based
+    points: np.ndarray  # (P, 2) in the photo's pixels, 0-based; NaN where one is not labelled
     box: np.ndarray  # (3,) the square to crop: centre x, centre y, side
     subsets: Sequence[str] = ()
     mat_index: int | None = None
+    spare_box: np.ndarray | None = None  # another square to train on
+    # What only some formats state:
+    labelled_box: np.ndarray | None = None
+    size: tuple[int, int] | None = None  # of the photo
+    names: Sequence[str] = ()
+    skeleton: Sequence[list[int]] = ()
+    split: str | None = None
+    video: Path | None = None  # of which the photo is a frame
+
+    @classmethod
+    def around(cls, path: Path, points: np.ndarray, **fields: Any) -> Self:
+        """Cropped around its points."""
+        return cls(path, points, np.ones(3) if np.isnan(points).all() else bounding_square(points), **fields)
+
+    @property
+    def is_labelled(self) -> np.ndarray:
+        return ~np.isnan(self.points[:, 0])
 
     @property
     def name(self) -> str:
@@ -42,9 +59,12 @@ class Face:
 
     def photo(self) -> Image.Image:
         photo = read_image(self.path) if self.mat_index is None else self._photo_in_mat()
-        is_inside = ((self.points >= -1) & (self.points <= photo.size)).all(1)
+        is_inside = ((self.points >= -1) & (self.points <= photo.size)).all(1)[self.is_labelled]
         upright = f"which is {photo.width} x {photo.height} as it is shown, after any EXIF rotation"
         require(is_inside.mean() >= 0.5, f"{self.path}: most of its points lie outside the photo, {upright}")
+        require(
+            self.size in (None, photo.size), f"{self.path}: its labels are for {self.size}, not the photo, {upright}"
+        )
         return photo
 
     def _photo_in_mat(self) -> Image.Image:
@@ -59,13 +79,6 @@ def face_items(root: Path, faces: Sequence[Face]) -> list[Item]:
     labels = [hashlib.sha256(face.points.round(2).tobytes()).hexdigest()[:16] for face in faces]
     items = file_items(root, (face.path for face in faces), labels)
     return [item._replace(place=f"{item.place} {item.label}") for item in items]
-
-
-def bounding_square(points: np.ndarray) -> np.ndarray:
-    """The crop of STAR's authors: no margin, so the outermost points touch its border."""
-    low = np.floor(points.min(0))
-    high = np.ceil(points.max(0))
-    return np.array([*(low + high) / 2, max(*high - low, 1)])
 
 
 def _number_rows(path: Path) -> Iterator[tuple[str, str]]:
@@ -87,8 +100,19 @@ def _parse_numbers(fields: Sequence[Any], count: int, source: str, what: str) ->
     return numbers
 
 
-def _parse_points(fields: Sequence[Any], count: int, source: str) -> np.ndarray:
-    return _parse_numbers(fields, 2 * count, source, f"x and y, as points={count}").reshape(-1, 2)
+def parse_points(fields: Sequence[Any], count: int, source: str) -> np.ndarray:
+    """`count` points, or with 0 any number. Tools write one that is not labelled as -1 -1, 0 0 or nan nan."""
+    expected = 2 * count or max(2, len(fields) + len(fields) % 2)
+    require(
+        len(fields) == expected,
+        f"{source}: expected {expected} numbers (x and y, as points={count}), found {len(fields)}",
+    )
+    with as_user_error(source, ValueError):
+        points = np.array(fields, dtype=float).reshape(-1, 2)
+    is_unlabelled = np.isnan(points).all(1) | (points == -1).all(1) | (points == 0).all(1)
+    require(np.isfinite(points[~is_unlabelled]).all(), f"{source}: a number is not finite, or a point lacks x or y")
+    points[is_unlabelled] = np.nan
+    return points
 
 
 def _wflw_subsets(flags: Sequence[str], source: str) -> list[str]:
@@ -107,9 +131,9 @@ def read_wflw(path: Path, images: Path, count: int) -> Iterator[Face]:
     for source, row in _number_rows(path):
         fields = row.split(maxsplit=width - 1)
         require(len(fields) == width, f"{source}: expected {width} fields between spaces, found {len(fields)}")
-        points = _parse_points(fields[:-11], count, source)
+        points = parse_points(fields[:-11], count, source)
         photo = in_either_case(images / fields[-1].replace("\\", "/"))
-        yield Face(photo, points, bounding_square(points), _wflw_subsets(fields[-7:-1], source))
+        yield Face.around(photo, points, subsets=_wflw_subsets(fields[-7:-1], source))
 
 
 def read_tsv(path: Path, images: Path, mat: Path, count: int, authors_offset: float) -> Iterator[Face]:
@@ -133,7 +157,7 @@ def read_tsv(path: Path, images: Path, mat: Path, count: int, authors_offset: fl
         require(scale > 0, f"{source}: the scale must be positive")
         flags = fields[6].split(",") if len(fields) == 7 else []
         subsets = _wflw_subsets(flags, source) if len(flags) == len(WFLW_SUBSETS) else _folder_subsets(relative)
-        points = _parse_points(fields[2].split(","), count, source)
+        points = parse_points(fields[2].split(","), count, source)
         face = Face(in_either_case(images / relative), points, np.array([x, y, 200 * scale]), subsets)
         if authors_folder and authors_offset:
             face = face.shifted(-authors_offset)
@@ -153,8 +177,8 @@ def read_cofw(path: Path, count: int) -> Iterator[Face]:
     with as_user_error(f"{path}: not COFW's MATLAB 7.3 file", OSError, KeyError), h5py.File(path) as mat:
         rows = mat["phisTr" if "phisTr" in mat else "phisT"][()].T  # all x, all y, all occlusion flags; 1-based
     for index, row in enumerate(rows):
-        points = _parse_points(row.reshape(3, -1)[:2].T.ravel(), count, f"{path}: face {index}") - 1
-        yield Face(path, points, bounding_square(points), mat_index=index)
+        points = parse_points(row.reshape(3, -1)[:2].T.ravel(), count, f"{path}: face {index}") - 1
+        yield Face.around(path, points, mat_index=index)
 
 
 def read_pts(path: Path, count: int) -> np.ndarray:
@@ -162,70 +186,30 @@ def read_pts(path: Path, count: int) -> np.ndarray:
     body = re.fullmatch(r"[^{}]*\{([^{}]*)\}\s*", read_text(path))
     if body is None:
         raise UserError(f"{path}: expected one list of `x y` lines between {{ and }}")
-    return _parse_points(body[1].replace(",", " ").split(), count, str(path)) - 1
+    return parse_points(body[1].replace(",", " ").split(), count, str(path)) - 1
 
 
 def read_pts_folder(folder: Path, root: Path, count: int) -> Iterator[Face]:
+    """Each .pts file has its image beside it or, as in 300VW, in the one neighbouring folder that has the name."""
     files = list_files(folder)
     labels = [path for path in files if path.suffix.lower() == ".pts"]
+    labelled_folders = {path.parent for path in labels}
     photos = defaultdict(list)
     others = []
     for path in sorted(set(files) - set(labels)):
-        if is_image(path):
-            photos[path.with_suffix("")].append(path)
-        else:
+        if not is_image(path):
             others.append(path)
+        elif path.parent in labelled_folders:
+            photos[path.parent, path.stem].append(path)
+        else:
+            photos[path.parent.parent / "*", path.stem].append(path)
     for path in labels:
         points = read_pts(path, count)
-        found = photos.pop(path.with_suffix(""), [path.with_suffix(".jpg")])
-        require(len(found) == 1, f"{path}: expected one image of that name beside it, found {len(found)}")
-        yield Face(found[0], points, bounding_square(points), _folder_subsets(path.relative_to(root)))
+        near = photos.pop((path.parent, path.stem), None) or photos.pop((path.parent.parent / "*", path.stem), None)
+        found = near or [path.with_suffix(".jpg")]
+        require(len(found) == 1, f"{path}: expected one image of that name, found {len(found)}: {preview(found)}")
+        video = path.parent.parent if path.parent.name.lower() == "annot" else None
+        yield Face.around(found[0], points, subsets=_folder_subsets(path.relative_to(root)), video=video)
     if labels:
         note_left_out(folder, sorted(itertools.chain(*photos.values())), "images without a .pts file")
         note_left_out(folder, others, "neither images nor .pts files")
-
-
-def _split_folders(root: Path, use: str, given: Mapping[str, Sequence[str]]) -> tuple[Sequence[str], list[str]] | None:
-    """The folders for this use, and the other ones at the top: the `given` if any is there, else by their names."""
-    tops = sorted(path.name for path in root.iterdir() if path.is_dir() and is_visible(path.name))
-    folders = {split: [top for top in tops if split_named(top) == split] for split in ("train", "val", "test")}
-    if any((root / name).is_dir() for names in given.values() for name in names):
-        folders = {"val": []} | {split: list(names) for split, names in given.items()}
-    elif not any(folders.values()):
-        if len(tops) == 1 and (inner := _split_folders(root / tops[0], use, {})):  # archives unpack into a folder
-            return [f"{tops[0]}/{name}" for name in inner[0]], inner[1]
-        return None
-    chosen = next((folders[split] for split in for_use(use) if folders[split]), [])
-    return chosen, [top for top in tops if not any(Path(name).parts[:1] == (top,) for name in chosen)]
-
-
-def find_faces(
-    root: Path, use: str, count: int, folders: Mapping[str, Sequence[str]], authors_offset: float, census: Census
-) -> tuple[list[Face], str]:
-    """The faces for a use (train, val or test), from the first layout that `root` holds, and a word on their origin.
-
-    Faces have `count` points. `folders` say by split where .pts files may lie. The `census` divides a folder that has
-    no splits.
-    """
-    published = "train" if use == "train" else "test"  # the public datasets have no val split
-    images = root / "WFLW_images" if (root / "WFLW_images").is_dir() else root
-    tsvs = [path for split in for_use(use) if (path := in_either_case(root / f"{split}.tsv")).exists()]
-    wflw = in_either_case(root / f"WFLW_annotations/list_98pt_rect_attr_train_test/list_98pt_rect_attr_{published}.txt")
-    mat = in_either_case(root / f"COFW_{published}_color.mat")
-    if tsvs:
-        return list(read_tsv(tsvs[0], images, mat, count, authors_offset)), str(tsvs[0])
-    if wflw.exists():
-        return list(read_wflw(wflw, images, count)), str(wflw)
-    if mat.exists():
-        return list(read_cofw(mat, count)), str(mat)
-    if divided := _split_folders(root, use, folders):
-        chosen, others = divided
-        found = {name: list(read_pts_folder(root / name, root, count)) for name in chosen}
-        counts = ", ".join(f"{name}: {len(faces) or 'MISSING'}" for name, faces in found.items()) or f"no {use} folder"
-        unread = f"; not {preview(others)}" if others else ""
-        return [face for faces in found.values() for face in faces], f"{root} ({counts}{unread})"
-    faces = list(read_pts_folder(root, root, count))
-    if not faces:
-        return [], str(root)
-    is_test, why = census.hold_out(face_items(root, faces), [index % 10 == 0 for index in range(len(faces))])
-    return [face for face, tested in zip(faces, is_test, strict=True) if tested == (use != "train")], f"{root} ({why})"

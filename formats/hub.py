@@ -13,7 +13,7 @@ from formats.text import read_json
 
 OPENAI_CLIP = "openai/clip-vit-base-patch16"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-FILE_SUFFIXES = (".pt", ".pth", ".pkl", ".bin", ".ckpt", ".safetensors", ".json", ".gz")  # never the end of a hub id
+FILE_SUFFIXES = (".pt", ".pth", ".pkl", ".bin", ".ckpt", ".safetensors", ".json", ".gz", ".onnx")  # end no hub id
 
 
 def find_pretrained(source: str | Path, *names: str) -> Path:

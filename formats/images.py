@@ -4,7 +4,7 @@ import contextlib
 import io
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +75,13 @@ def upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
+def upright_size(path: Path) -> tuple[int, int]:
+    """Width and height, from the header alone."""
+    with open_image(path) as image:
+        is_turned = orientation(image) >= 5 and image.format != "TIFF"  # Pillow has swapped a TIFF's already
+        return (image.height, image.width) if is_turned else image.size
+
+
 def to_rgb(image: Image.Image, source: object) -> Image.Image:
     """Transparency is dropped."""
     if image.mode[0] in "IF":  # 16-bit grey, which convert() would clip at 255
@@ -92,6 +99,13 @@ def read_image(path: Path | str, content: bytes | None = None) -> Image.Image:
         return to_rgb(upright(image), path)
 
 
+def as_photo(photo: Image.Image | str | Path) -> Image.Image:
+    """The upright RGB picture, from a path or from a picture that a notebook has opened."""
+    return (
+        to_rgb(upright(photo), "the photo") if isinstance(photo, Image.Image) else read_image(Path(photo).expanduser())
+    )
+
+
 def is_image(path: Path) -> bool:
     """By its suffix, so that a broken one counts too; else by its content."""
     if path.suffix.lower() in IMAGE_SUFFIXES:
@@ -102,11 +116,25 @@ def is_image(path: Path) -> bool:
     return False
 
 
-def list_images(folder: Path) -> list[Path]:
-    """Those below a folder. Its other files are counted."""
-    kinds = {path: is_image(path) for path in list_files(folder)}
+def list_images(folder: Path, other_suffixes: Collection[str] = ()) -> list[Path]:
+    """Those below a folder, and the files with the `other_suffixes`. The rest are counted."""
+    kinds = {path: path.suffix.lower() in other_suffixes or is_image(path) for path in list_files(folder)}
     note_left_out(folder, [path for path in kinds if not kinds[path]], "no images")
     return [path for path in kinds if kinds[path]]
+
+
+def in_batches(paths: Sequence[Path], size: int) -> Iterator[list[int]]:
+    """The indices of `size` files at a time, or of fewer if they are large pictures."""
+    batch: list[int] = []
+    pixels = 0
+    for index, path in enumerate(paths):
+        batch.append(index)
+        with contextlib.suppress(UserError), open_image(path) as image:
+            pixels += image.width * image.height
+        if len(batch) == size or pixels > MAX_PIXELS / 2 or index == len(paths) - 1:
+            yield batch
+            batch = []
+            pixels = 0
 
 
 def write_image(path: Path, image: Image.Image) -> None:

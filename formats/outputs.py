@@ -1,10 +1,13 @@
 """Writing into a folder that may hold the user's own files, and earlier results."""
 
 import contextlib
+import csv
 import hashlib
+import io
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from formats.text import read_json, read_text
 
 MANIFEST = ".written"  # the hashes of what `write_copies` has written in a folder
 RESULT_KEYS = ("overlay", "strip", "mask", "picture", "submission", "sample")  # of predictions, which name files
+SAMPLE_COLUMNS = '"file","truth","prediction","error"'  # with which samples.csv begins
 
 
 def _digest(content: bytes) -> str:
@@ -53,6 +57,25 @@ def set_aside(path: Path) -> Path:
     return target
 
 
+def _as_text(cell: object) -> object:
+    """A spreadsheet would take a text that begins with one of these for a formula."""
+    return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+@-]", cell) else cell
+
+
+def write_table(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    text = io.StringIO()
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_as_text, row) for row in rows)
+    write_text(path, text.getvalue())
+
+
+def write_samples(folder: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    """samples.csv, with the largest `error` first. A table of the user's that has this name gets another."""
+    path = folder / "samples.csv"
+    if path.exists() and not path.read_bytes().startswith(SAMPLE_COLUMNS.encode()):
+        set_aside(path)
+    write_table(path, [rows[0].keys(), *(row.values() for row in sorted(rows, key=lambda row: -row["error"]))])
+
+
 def files_named(rows: Iterable[Mapping[str, Any]], folder: Path) -> set[Path]:
     """The files in the folder that rows of predictions name as their results."""
     texts = [row[key] for row in rows for key in RESULT_KEYS if key in row]
@@ -63,7 +86,8 @@ def files_named(rows: Iterable[Mapping[str, Any]], folder: Path) -> set[Path]:
 def earlier_predictions(folder: Path) -> set[Path] | None:
     """The files that belong to the folder's predictions.json. None if there is none, or it is not ours."""
     with contextlib.suppress(UserError, AttributeError, TypeError):
-        rows = read_json(folder / "predictions.json")
+        wanted = {"file", "error", *RESULT_KEYS}  # the rest may be large
+        rows = read_json(folder / "predictions.json", object_hook=lambda row: {k: row[k] for k in wanted & row.keys()})
         if rows and all("file" in row and row.keys() & {"error", *RESULT_KEYS} for row in rows):
             features = folder.glob("features.npy") if any("strip" in row for row in rows) else ()
             return {*files_named(rows, folder), *features}

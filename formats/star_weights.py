@@ -38,12 +38,20 @@ def is_authors(checkpoint: Mapping[str, Any]) -> bool:
     return "pre.0.conv.weight" in find_weights(checkpoint, "net")
 
 
+def require_points(state: Mapping[str, Tensor], source: object, points: int) -> None:
+    """If the weights are for another number of points, say how to fine-tune them."""
+    count = next((len(tensor) for name, tensor in state.items() if name.endswith("heads.heat.weight")), points)
+    patterns = '["*heads.*", "*merges.*"]' if any(".merges." in name for name in state) else '["*heads.*"]'
+    advice = f"to fine-tune them, start the layers for the points anew with --opts 'fresh={patterns}'"
+    require(count == points, f"{source}: these weights are for {count} points, not {points}; {advice}")
+
+
 def read_weights(checkpoint: Mapping[str, Any], source: object, on_edge: Tensor | None = None) -> dict[str, Tensor]:
     """The tensors of our checkpoint or the authors'. Theirs must have been trained with `on_edge`, if that is given."""
     state = find_weights(checkpoint, "net" if "net" in checkpoint else "model")
     if not is_authors(state):
         return state
-    if on_edge is not None and "e2h_transform.weight" in state:
+    if on_edge is not None and len(state.get("e2h_transform.weight", ())) == len(on_edge):
         same = torch.equal(state["e2h_transform.weight"].float(), on_edge)
         require(same, f"{source}: these weights were trained with other points or edges than the config's")
     return {rename(name, RENAMES): tensor for name, tensor in state.items() if not UNUSED.match(name)}

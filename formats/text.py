@@ -32,9 +32,9 @@ def require_short(text: str, source: object) -> None:
         raise UserError(f"{source}: a text of {len(text):,} characters is past the limit of {MAX_TEXT_LENGTH:,}")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, **options: Any) -> Any:
     with as_user_error(f"{path}: not valid JSON", ValueError, RecursionError):
-        return json.loads(read_text(path))
+        return json.loads(read_text(path), **options)
 
 
 def read_lines(path: Path) -> Iterator[tuple[str, str]]:

@@ -8,17 +8,19 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from formats.errors import UserError, as_user_error, import_optional, require
-from formats.files import list_files
+from formats.files import atomic_write, list_files
 from formats.images import IMAGE_SUFFIXES, MAX_PIXELS, is_image, read_image
 
 # These count as videos even when they are broken. Any other file counts if FFmpeg finds moving pictures in it.
@@ -33,6 +35,12 @@ Chooser = Callable[[int], np.ndarray]  # the number of frames in a video -> the 
 class Picture(NamedTuple):
     pixels: np.ndarray  # (h, w, 3) upright RGB
     pixel_shape: float = 1  # a pixel's width over its height, which DV and broadcast video stretch
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Width and height as shown. A slight stretch is left by rounding, and published scores ignore it."""
+        height, width = self.pixels.shape[:2]
+        return round(width * self.pixel_shape) if abs(self.pixel_shape - 1) > 0.02 else width, height
 
 
 def spaced_frames(count: int, frames: int, phase: float | np.ndarray) -> np.ndarray:
@@ -66,6 +74,11 @@ def is_video(path: str) -> bool:
             is_other = re.fullmatch(r"image2|.*_pipe|tty|bin|xbin|adf|idf|hls|dash|concat", container.format.name)
             return not is_other and av.stream.Disposition.attached_pic not in stream.disposition
     return False
+
+
+def is_film(path: Path) -> bool:
+    """For a script that takes photos too, and so reads a GIF as one."""
+    return path.suffix.lower() in VIDEO_SUFFIXES - IMAGE_SUFFIXES
 
 
 def read_timestamps(path: Path, container: Any, stream: Any) -> tuple[list[Any], list[Any]]:
@@ -127,20 +140,74 @@ def decode_by_time(container: Any, stream: Any, times: Sequence[int], keyframes:
     return found if len(found) == len(times) else None
 
 
+def decode_all(path: Path) -> Iterator[Any]:
+    with as_user_error(path, import_optional("av", "video").FFmpegError):
+        container, stream = open_video(path)
+        with container:
+            for packet in container.demux(stream):
+                if not packet.is_corrupt:
+                    yield from packet.decode()
+
+
 def decode_in_order(path: Path, wanted: set[int]) -> tuple[list[Any], int]:
     """The frames with these indices, and the number of all frames."""
-    container, stream = open_video(path)
     found = []
     count = 0
-    with container:
-        for packet in container.demux(stream):
-            if packet.is_corrupt:
-                continue
-            for frame in packet.decode():
-                if count in wanted:
-                    found.append(frame)
-                count += 1
+    for frame in decode_all(path):
+        if count in wanted:
+            found.append(frame)
+        count += 1
     return found, count
+
+
+class Timing(NamedTuple):
+    starts: np.ndarray  # of each frame, in seconds from the first
+    duration: float
+    pixel_shape: float
+
+
+def read_timing(path: Path) -> Timing:
+    """From the packets, without decoding them."""
+    with as_user_error(path, import_optional("av", "video").FFmpegError):
+        container, stream = open_video(path)
+        with container:
+            times = read_timestamps(path, container, stream)[0]
+            require(times, f"{path}: has no frames")
+            interval = 1 / float(stream.average_rate or stream.guessed_rate or 25)
+            starts = np.arange(len(times)) * interval
+            if None not in times and len(set(times)) == len(times):
+                starts = (np.sort(times) - min(times)) * float(stream.time_base)
+            return Timing(starts, starts[-1] + interval, float(stream.sample_aspect_ratio or 1))
+
+
+def play(path: Path) -> Iterator[tuple[float, Image.Image]]:
+    """Every frame as it is shown, and its time in seconds. Only one is held."""
+    timing = read_timing(path)
+    later = itertools.count(timing.duration, timing.duration / len(timing.starts))  # a packet may hold two frames
+    pictures = as_displayed(decode_all(path), timing.pixel_shape, path)
+    for seconds, picture in zip(itertools.chain(timing.starts.tolist(), later), pictures, strict=False):
+        yield seconds, Image.fromarray(np.ascontiguousarray(picture.pixels)).resize(picture.size)
+
+
+@contextlib.contextmanager
+def video_writer(path: Path) -> Iterator[Callable[[float, Image.Image], None]]:
+    """A function that adds a picture, at a time in seconds, to an H.264 file."""
+    av = import_optional("av", "video")
+    tick = Fraction(1, 90_000)
+    with atomic_write(path) as file, av.open(file, "w", "mp4") as container:
+        stream = container.add_stream("h264", options={"preset": "veryfast"}, time_base=tick)
+
+        def write(seconds: float, picture: Image.Image) -> None:
+            codec = stream.codec_context
+            if not codec.is_open:
+                codec.width, codec.height = (side + side % 2 for side in picture.size)  # H.264 needs even sides
+            frame = av.VideoFrame.from_ndarray(np.asarray(picture), "rgb24")
+            frame.pts = round(seconds / tick)
+            frame.time_base = tick
+            container.mux(stream.encode(frame))
+
+        yield write
+        container.mux(stream.encode())
 
 
 def decode_video(path: Path, choose: Chooser) -> tuple[np.ndarray, list[Any], float]:
@@ -203,13 +270,17 @@ def to_srgb(frame: Any, converter: Any) -> np.ndarray:
     return graph.pull().to_ndarray()
 
 
-def as_displayed(frames: Sequence[Any], pixel_shape: float, path: Path) -> Iterator[Picture]:
+def as_displayed(frames: Iterable[Any], pixel_shape: float, path: Path) -> Iterator[Picture]:
     """In sRGB, and turned and mirrored by the display matrix, whose rows say where the stored x and y go."""
     av = import_optional("av", "video")
     converter = av.video.reformatter.VideoReformatter()
-    matrix = frames[0].side_data.get("DISPLAYMATRIX")
+    frames = iter(frames)
+    first = next(frames, None)
+    if first is None:
+        raise UserError(f"{path}: has no frames")
+    matrix = first.side_data.get("DISPLAYMATRIX")
     (x_to_x, x_to_y), (y_to_x, y_to_y) = np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2] if matrix else np.eye(2)
-    for frame in frames:
+    for frame in itertools.chain([first], frames):
         with as_user_error(f"{path}: FFmpeg cannot convert its colours (matrix {frame.colorspace})", av.FFmpegError):
             pixels = to_srgb(frame, converter)
         if abs(x_to_y) > abs(x_to_x):
@@ -237,15 +308,13 @@ def read_frames(path: Path, choose: Chooser, short_side: int) -> Tensor:
     """The chosen frames of a video file or a folder of pictures, upright and resized: (..., 3, h, w) uint8."""
     indices, pictures = read_pictures(path, choose)
     frames: list[Tensor] = []
-    for picture, pixel_shape in pictures:
+    for picture in pictures:
         if not frames:
-            height = len(picture)
-            # Less of a stretch is left by rounding when a video is shrunk, and published scores ignore it.
-            width = round(picture.shape[1] * pixel_shape) if abs(pixel_shape - 1) > 0.02 else picture.shape[1]
+            width, height = picture.size
             require(max(height, width) <= 20 * min(height, width), f"{path}: {width} x {height} is narrower than 20:1")
             factor = short_side / min(height, width)
             size = int(height * factor + 0.5), int(width * factor + 0.5)
-        pixels = torch.from_numpy(np.ascontiguousarray(picture))[None].permute(0, 3, 1, 2)
+        pixels = torch.from_numpy(np.ascontiguousarray(picture.pixels))[None].permute(0, 3, 1, 2)
         frames.append(resize(pixels, *size)[0].permute(1, 2, 0))  # channels stay last, where resizing is fast
     places = np.searchsorted(np.unique(indices), indices)
     return torch.stack([frames[place] for place in places.flat]).unflatten(0, indices.shape).movedim(-1, -3)
