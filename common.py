@@ -50,7 +50,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 from tqdm import tqdm
 
 from formats import logs, outputs
@@ -700,6 +700,19 @@ class _SeededBatches(Dataset):
         return getattr(self.dataset, "collate", default_collate)(samples), failures
 
 
+@dataclasses.dataclass
+class _Streams(IterableDataset):
+    """Each worker goes through some of the items, and yields all that `read` makes of them."""
+
+    read: Callable[[Any], Iterable[Any]]
+    items: Sequence[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        worker = get_worker_info()
+        for item in self.items[worker.id :: worker.num_workers] if worker else self.items:
+            yield from self.read(item)
+
+
 # Python 3.14's default on Linux would give each worker its own copy of the dataset.
 _Context: Any = type(multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn"))
 
@@ -737,6 +750,28 @@ def _kill_workers() -> None:
             child.kill()
 
 
+def _loader(dataset: Dataset, workers: int, **options: Any) -> DataLoader:
+    return DataLoader(
+        dataset,
+        batch_size=None,
+        num_workers=workers,
+        worker_init_fn=_start_worker,
+        multiprocessing_context=_WorkerContext() if workers else None,
+        generator=torch.Generator(),
+        **options,
+    )
+
+
+def _unchanged(item: T) -> T:
+    return item
+
+
+def load_stream(read: Callable[[Any], Iterable[T]], items: Sequence[Any], workers: int) -> Iterator[T]:
+    """All that `read` yields for this rank's share of the items. Workers interleave the items' results."""
+    share = items[get_rank() :: get_world_size()]
+    return iter(_loader(_Streams(read, share), min(workers, len(share)), collate_fn=_unchanged))
+
+
 def load_batches(
     dataset: Any,
     keys: Iterable[BatchKey],
@@ -752,16 +787,12 @@ def load_batches(
     A sample's UserError ends the run, unless there is an `unreadable` to note it in. The sample is then resampled or
     left out; a batch with nothing left is None.
     """
-    for batch, failures in DataLoader(
+    for batch, failures in _loader(
         _SeededBatches(dataset, seed, retries=100 if resample else 0),
-        batch_size=None,
+        workers,
         sampler=keys,
-        num_workers=workers,
         pin_memory=device.type == "cuda",
         prefetch_factor=max(2, math.ceil(ahead / workers)) if workers and device.type == "cuda" else None,
-        worker_init_fn=_start_worker,
-        multiprocessing_context=_WorkerContext() if workers else None,
-        generator=torch.Generator(),
     ):
         if unreadable is not None and (batch is not None or not resample):
             unreadable.update(failures)

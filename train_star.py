@@ -21,7 +21,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -214,8 +214,9 @@ class FaceCrops(torch.utils.data.Dataset):
         face = self.faces[index]
         size = self.cfg.input_size
         points = face.points
-        use_spare = self.augment and face.spare_box is not None and random.random() < 0.3
-        box = enlarged(face.spare_box if use_spare else face.box, self.cfg.margin)
+        box = enlarged(face.box, self.cfg.margin)
+        if self.augment and face.spare_box is not None and random.random() < 0.3:
+            box = enlarged(face.spare_box, self.cfg.margin)
         matrix = crop_matrix(box, size)
         if self.augment:
             flip = random.random() < 0.5 and bool(self.cfg.flip_pairs)
@@ -686,7 +687,8 @@ def compute_losses(
         parts["heat"] = [cfg.heat_weight * heat_loss(maps["fused"], targets["labels"]) for maps in outputs]
     if isinstance(model, StackedHourglass):
         unlabelled = batch.points[..., 0].isnan()  # (B, P)
-        counts = {"point": ~unlabelled, "edge": unlabelled.float() @ model.stacks[0].on_edge.flatten(1) == 0}
+        on_edge = cast(Stack, model.stacks[0]).on_edge.flatten(1)  # (P, E)
+        counts = {"point": ~unlabelled, "edge": unlabelled.float() @ on_edge == 0}
         for name in filter(targets.__contains__, counts):
             awing = awing_losses([maps[name] for maps in outputs], targets[name], counts[name])
             parts[name] = [cfg.awing_weight * loss for loss in awing]
@@ -747,7 +749,7 @@ def evaluate(run: common.Run[Config], model: Network, tests: Sequence[Face]) -> 
     errors = face_errors(predicted, tests, cfg)
     subsets = sorted({name for face in tests for name in face.subsets})
     groups = {"all": errors} | {name: errors[[name in face.subsets for face in tests]] for name in subsets}
-    scores = {}
+    scores: dict[str, float] = {}
     for group, among in groups.items():
         summary = summarise(among, cfg.failure_threshold) | {"faces": len(among)}
         scores |= {name if group == "all" else f"{name}_{group}": value for name, value in summary.items()}

@@ -14,11 +14,13 @@ R rows of L tokens and up to E texts; W is a tower's width, H its heads, and D t
 
 import argparse
 import functools
+import itertools
 import math
 import random
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -31,18 +33,19 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 import common
 from common import Amount, Count, Seed, Share, print0
-from formats import action_lists, action_names, clip_weights, hub, packing, text, video_pictures
+from formats import action_lists, action_names, clip_weights, hub, library_clips, packing, text, video_results
 from formats.action_lists import Lists, VideoSet, as_list, write_unread
 from formats.checkpoints import is_ours
-from formats.clip_weights import HEAD_SIZE, Sizes
+from formats.clip_configs import Architecture
+from formats.clip_weights import Layer, Sizes, Weights
 from formats.config import describe_keys
 from formats.errors import as_user_error, require
-from formats.files import atomic_write, write_json
-from formats.images import write_image
 from formats.labels import read_class_arguments, read_labels
+from formats.library_clips import Library
 from formats.packing import PackedTexts
-from formats.tokenizer import ClipTokenizer, load_tokenizer
+from formats.tokenizer import Tokenizer, read_definition, tokenizer_for
 from formats.video_folders import DataFolder, videos_in
+from formats.video_parts import Part, read_parts
 from formats.videos import read_frames, resize, spaced_frames
 
 Method = Literal["clip", "vifi", "vifi_image", "vifi_text", "vifi_prompted", "tc_clip"]
@@ -64,7 +67,8 @@ class Config(common.RunConfig):
 
     # The model
     method: Method = "vifi"  # clip (untrained), vifi, vifi_image, vifi_text, vifi_prompted or tc_clip
-    backbone: str = hub.OPENAI_CLIP  # any CLIP ViT: a hub id, a folder, OpenAI's .pt or a state dict
+    backbone: str = hub.OPENAI_CLIP  # any CLIP or SigLIP: a hub id, a folder, OpenAI's .pt or a state dict
+    activation: Literal["auto", "quick_gelu", "gelu"] = "auto"  # of a state dict without a config; auto: quick_gelu
     tokenizer: str = ""  # a hub id, a folder or a tokenizer.json; by default the backbone's, else OpenAI's
     frames: Count = 16  # in a clip
     template: str = "auto"  # a class's text, with {} for its name, or a file of several; auto: the method's
@@ -88,6 +92,7 @@ class Config(common.RunConfig):
     max_unreadable: Share = 0.2  # share of the training videos that may be missing or broken
     test_clips: Count = 1  # views in time
     test_crops: int = 1  # views in space: 1 or 3
+    segment_seconds: Amount = 10.0  # --predict cuts a longer video into parts of about this length; 0: never
 
     # The augmentation
     mirror: bool | Literal["auto"] = "auto"  # half of the clips; auto: unless classes tell left from right, as in SSv2
@@ -116,11 +121,15 @@ class Config(common.RunConfig):
         return self.backbone
 
     def free_keys(self) -> set[str]:
-        return super().free_keys() | {"backbone", "tokenizer", "weight_ensemble"}
+        return super().free_keys() | {"backbone", "tokenizer", "weight_ensemble", "segment_seconds"}
 
     @property
     def has_prompts(self) -> bool:
         return self.method in ("vifi_prompted", "tc_clip")
+
+    @property
+    def videos_at_once(self) -> int:
+        return math.ceil(self.micro_batch_size / (self.test_clips * self.test_crops))
 
     @property
     def lists(self) -> Lists:
@@ -250,14 +259,24 @@ class TestViews(torch.utils.data.Dataset):
         return len(self.paths)
 
     def __getitem__(self, index: int) -> Tensor:
-        cfg = self.cfg
-        size = self.size
-        choose = functools.partial(view_frames, frames=cfg.frames, views=cfg.test_clips)
-        clips = read_frames(self.paths[index], choose, size if cfg.test_crops == 3 else with_margin(size))
+        return self.crop(read_frames(self.paths[index], self.choose, self.short_side))
+
+    def parts(self, index: int) -> Iterator[Part]:
+        """The same for each segment of a video."""
+        return read_parts(index, self.paths[index], self.cfg.segment_seconds, self.choose, self.short_side, self.crop)
+
+    def choose(self, count: int) -> np.ndarray:
+        return view_frames(count, self.cfg.frames, self.cfg.test_clips)
+
+    @property
+    def short_side(self) -> int:
+        return self.size if self.cfg.test_crops == 3 else with_margin(self.size)
+
+    def crop(self, clips: Tensor) -> Tensor:
         # Rounded down like the authors'. torchvision's center_crop rounds to even, which would move the scores.
-        top, left = ((side - size) // 2 for side in clips.shape[-2:])
-        corners = [(0, 0), (2 * top, 2 * left), (top, left)] if cfg.test_crops == 3 else [(top, left)]
-        return torch.cat([clips[..., y : y + size, x : x + size] for y, x in corners])
+        top, left = ((side - self.size) // 2 for side in clips.shape[-2:])
+        corners = [(0, 0), (2 * top, 2 * left), (top, left)] if self.cfg.test_crops == 3 else [(top, left)]
+        return torch.cat([clips[..., y : y + self.size, x : x + self.size] for y, x in corners])
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -276,26 +295,29 @@ def take_rows(x: Tensor, rows: Tensor) -> Tensor:
 class Block(nn.Module):
     """CLIP's transformer block."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, layer: Layer) -> None:
         super().__init__()
+        width, self.head, hidden, self.activation = layer
         self.norm1 = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
         self.norm2 = nn.LayerNorm(width)
-        self.up = nn.Linear(width, 4 * width)
-        self.down = nn.Linear(4 * width, width)
+        self.up = nn.Linear(width, hidden)
+        self.down = nn.Linear(hidden, width)
 
     def project(self, normed: Tensor) -> list[Tensor]:
-        """(B, N, W) -> queries, keys and values, each (B, H, N, 64)."""
-        return [part.transpose(1, 2) for part in self.qkv(normed).unflatten(2, (3, -1, HEAD_SIZE)).unbind(2)]
+        """(B, N, W) -> queries, keys and values, each (B, H, N, W / H)."""
+        return [part.transpose(1, 2) for part in self.qkv(normed).unflatten(2, (3, -1, self.head)).unbind(2)]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        mixed = common.attention(q, k, v, mask, scale=HEAD_SIZE**-0.5)
-        return self.out(mixed[..., :HEAD_SIZE].transpose(1, 2).flatten(2))  # less the channels of add_context
+        mixed = common.attention(q, k, v, mask, scale=self.head**-0.5)
+        return self.out(mixed[..., : self.head].transpose(1, 2).flatten(2))  # less the channels of add_context
 
     @common.compiled
     def add_mlp(self, x: Tensor) -> Tensor:
-        """CLIP's QuickGELU is SiLU(1.702 h) / 1.702. The weights, being far smaller than h, take both factors."""
+        if self.activation == "gelu":
+            return x + self.down(F.gelu(self.up(self.norm2(x))))
+        # OpenAI's QuickGELU is SiLU(1.702 h) / 1.702. The weights, being far smaller than h, take both factors.
         hidden = F.linear(self.norm2(x), 1.702 * self.up.weight, 1.702 * self.up.bias)
         hidden = F.silu(hidden, inplace=not torch.is_grad_enabled())
         return x + F.linear(hidden, self.down.weight / 1.702, self.down.bias)
@@ -353,31 +375,32 @@ def summarise(seeds: Tensor, cfg: Config) -> Tensor:
 class ContextBlock(Block):
     """TC-CLIP's image block: each frame also attends to the clip's summary from the block before."""
 
-    def __init__(self, width: int, is_first: bool, cfg: Config) -> None:
-        super().__init__(width)
+    def __init__(self, layer: Layer, is_first: bool, cfg: Config) -> None:
+        super().__init__(layer)
         self.cfg = cfg
         if not is_first:  # on each head's scores for its own frame, and for the summary
-            self.context_bias = normal_parameter(width // HEAD_SIZE, 1, 2)
+            self.context_bias = normal_parameter(layer.width // layer.head, 1, 2)
 
     def add_context(self, q: Tensor, k: Tensor, v: Tensor, context: Tensor) -> list[Tensor]:
         """Each frame's keys and values, followed by those of its clip's summary."""
 
         def extend(of_frames: Tensor, of_clips: Tensor) -> Tensor:
-            by_clip = of_frames.unflatten(0, (len(of_clips), -1))  # (B, T, H, N, 64)
+            by_clip = of_frames.unflatten(0, (len(of_clips), -1))  # (B, T, H, N, W / H)
             return torch.cat([by_clip, of_clips[:, None].expand(*by_clip.shape[:2], -1, -1, -1)], 3).flatten(0, 1)
 
         _, context_k, context_v = self.project(self.norm1(context))
         k = extend(k, context_k)
         v = extend(v, context_v)
         # A mask that needs a gradient rules out the fast attention kernels. Eight more channels carry the bias instead:
-        # ones in the queries and itself in the keys, which the scale of 1/8 turns into just the bias.
+        # a constant in the queries and itself in the keys, which the attention's scale turns into just the bias.
         in_frame = torch.arange(k.shape[2], device=k.device)[:, None] < q.shape[2]
         bias = torch.where(in_frame, self.context_bias[..., :1], self.context_bias[..., 1:]).to(k.dtype)  # (H, keys, 1)
-        return [F.pad(q, (0, 8), value=1), torch.cat([k, bias.expand(len(k), -1, -1, 8)], 3), F.pad(v, (0, 8))]
+        q = F.pad(q, (0, 8), value=self.head**0.5 / 8)
+        return [q, torch.cat([k, bias.expand(len(k), -1, -1, 8)], 3), F.pad(v, (0, 8))]
 
     def choose_seeds(self, q: Tensor, k: Tensor, patches: int) -> Tensor:
         """(B T, seeds): the patches that the class token attends to most, in descending order."""
-        scores = q[:, :, :1].detach().float() @ k.detach().float().mT * HEAD_SIZE**-0.5
+        scores = q[:, :, :1].detach().float() @ k.detach().float().mT * self.head**-0.5
         attention = scores[:, :, 0].softmax(2)[..., 1 : 1 + patches].mean(1)
         return attention.topk(max(1, int(self.cfg.seed_share * patches))).indices
 
@@ -402,9 +425,9 @@ class ContextBlock(Block):
 class PromptAdapter(Block):
     """TC-CLIP's video-conditional prompting: the prompts attend to a clip's summary."""
 
-    def __init__(self, width: int) -> None:
-        super().__init__(width)
-        self.context_norm = nn.LayerNorm(width)
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer)
+        self.context_norm = nn.LayerNorm(layer.width)
 
     def adapt(self, prompts: Tensor, context: Tensor) -> Tensor:
         """(1, n, W) and (B, context_tokens, W) -> (B, n, W)."""
@@ -422,7 +445,8 @@ def overwrite(x: Tensor, start: int, prompts: Tensor) -> Tensor:
 class ImageTower(nn.Module):
     def __init__(self, sizes: Sizes, cfg: Config) -> None:
         super().__init__()
-        width = sizes.image_width
+        layer = sizes.image_layer
+        width = layer.width
         self.is_contextual = cfg.method == "tc_clip"
         self.patches = normal_parameter(width, 3, sizes.patch, sizes.patch)
         self.class_token = normal_parameter(width)
@@ -432,7 +456,7 @@ class ImageTower(nn.Module):
         self.first_norm = nn.LayerNorm(width)
         self.last_norm = nn.LayerNorm(width)
         self.blocks: Any = nn.ModuleList(
-            ContextBlock(width, i == 0, cfg) if self.is_contextual else Block(width) for i in range(sizes.image_depth)
+            ContextBlock(layer, i == 0, cfg) if self.is_contextual else Block(layer) for i in range(sizes.image_depth)
         )
         self.projection = normal_parameter(width, sizes.feature)
 
@@ -467,10 +491,10 @@ class TextTower(nn.Module):
         self.positions = normal_parameter(sizes.text_length, width)
         depth = {"vifi_prompted": cfg.prompt_depth, "tc_clip": 1}.get(cfg.method, 0)
         self.prompts = nn.ParameterList(normal_parameter(cfg.prompt_tokens, width) for _ in range(depth))
-        self.blocks = nn.ModuleList(Block(width) for _ in range(sizes.text_depth))
+        self.blocks = nn.ModuleList(Block(sizes.text_layer) for _ in range(sizes.text_depth))
         self.last_norm = nn.LayerNorm(width)
         self.projection = normal_parameter(width, sizes.feature)
-        self.prompt_adapter = PromptAdapter(width) if cfg.method == "tc_clip" else None
+        self.prompt_adapter = PromptAdapter(sizes.text_layer) if cfg.method == "tc_clip" else None
 
     def forward(self, texts: PackedTexts) -> Tensor:
         """All that does not depend on a clip: features (R, E, D), or TC-CLIP's states (R, L, W) before the last block.
@@ -514,23 +538,26 @@ ADDED_TO_CLIP = r"\.(prompts|prompt_adapter|context_bias)\b"  # the tensors that
 
 
 class VideoClip(nn.Module):
-    tokenizer: ClipTokenizer  # these two are for reading class names; build_model sets them
+    tokenizer: Tokenizer  # these two are for reading class names; build_model sets them
     templates: list[str]
 
-    def __init__(self, sizes: Sizes, cfg: Config) -> None:
+    def __init__(self, sizes: Sizes | Library, cfg: Config) -> None:
         super().__init__()
         self.cfg = cfg
         self.sizes = sizes
-        self.input_size = sizes.patch * sizes.grid
-        self.text = TextTower(sizes, cfg)
-        self.image = ImageTower(sizes, cfg)
+        self.input_size = sizes.input_size
+        self.text: Any = sizes.text if isinstance(sizes, Library) else TextTower(sizes, cfg)
+        self.image = sizes.image if isinstance(sizes, Library) else ImageTower(sizes, cfg)
         self.logit_scale = nn.Parameter(torch.tensor(math.log(1 / 0.07)))
         for name, parameter in self.named_parameters():
-            parameter.requires_grad_(bool(re.match(TRAINED.get(cfg.method, ""), name)) and name != "text.tokens")
+            is_table = re.fullmatch(clip_weights.TOKEN_TABLE, name)
+            parameter.requires_grad_(bool(re.match(TRAINED.get(cfg.method, ""), name)) and not is_table)
 
     def class_texts(self, classes: Sequence[str]) -> PackedTexts:
-        ids = class_tokens(classes, self.templates, self.cfg, self.tokenizer, self.sizes.text_length)
-        return pack_texts(ids, len(classes), self.logit_scale.device)
+        length = self.sizes.text_length
+        ids = class_tokens(classes, self.templates, self.cfg, self.tokenizer, length)
+        padding = (length, self.tokenizer.pad) if isinstance(self.sizes, Library) else None
+        return pack_texts(ids, len(classes), self.logit_scale.device, padding)
 
     def encode_texts(self, texts: PackedTexts, share_work: bool = False) -> Tensor:
         """The work that all clips share: class features (C, D), or TC-CLIP's states. Ranks can each do a part."""
@@ -545,10 +572,12 @@ class VideoClip(nn.Module):
             encoded = common.all_gather(encoded, [each] * ranks)[:count]
         return encoded if self.text.prompt_adapter else class_features(encoded, texts.order)
 
-    def forward(self, clips: Tensor, texts: PackedTexts, encoded: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, clips: Tensor, texts: PackedTexts | None, encoded: Tensor) -> tuple[Tensor, Tensor]:
         """Normalised clips (B, T, 3, S, S) -> logits (B, C), and the clips' features (B, D), of unit length."""
         frames, context = self.image(clips)
         features = F.normalize(frames.float().mean(1), dim=1)
+        if texts is None:
+            return features[:, :0], features
         if context is not None:
             encoded = class_features(self.text.finish_for_clips(encoded, texts, context), texts.order)
         return self.logit_scale.exp() * (features[:, None] * encoded).sum(2), features  # no matmul: it stays fp32
@@ -557,7 +586,7 @@ class VideoClip(nn.Module):
 def initial_additions(model: VideoClip, state: Mapping[str, Tensor], prompt: Sequence[int]) -> dict[str, Tensor]:
     """What the method adds to CLIP, as it starts training. TC-CLIP's adapter is a copy of the last text block."""
     added = {name: tensor for name, tensor in model.state_dict().items() if re.search(ADDED_TO_CLIP, name)}
-    last_block = f"blocks.{model.sizes.text_depth - 1}"
+    last_block = f"blocks.{len(model.text.blocks) - 1}"
     for name in added:
         if "prompt_adapter" in name:
             added[name] = state[name.replace("prompt_adapter", last_block).replace("context_norm", "norm1")]
@@ -567,14 +596,24 @@ def initial_additions(model: VideoClip, state: Mapping[str, Tensor], prompt: Seq
 
 
 def load_model(
-    cfg: Config, state: dict[str, Tensor], source: object, fresh: Sequence[str] = (), prompt: Sequence[int] = ()
+    cfg: Config, weights: Weights, source: object, fresh: Sequence[str] = (), prompt: Sequence[int] = ()
 ) -> VideoClip:
-    """A model of the size of these weights. To add new prompts for training, give their `prompt_ids`."""
-    sizes = clip_weights.read_sizes(state, source)
-    depth = min(sizes.image_depth, sizes.text_depth)
-    require(cfg.method != "vifi_prompted" or cfg.prompt_depth <= depth, f"prompt_depth: {source} has {depth} blocks")
-    require(cfg.method != "tc_clip" or sizes.feature == sizes.text_width, "tc_clip needs features as wide as the text")
-    model = VideoClip(sizes, cfg)
+    """A model of the kind and size of these weights. To add new prompts for training, give their `prompt_ids`."""
+    state, architecture = weights
+    if architecture.library:
+        others = "use clip, vifi, vifi_image or vifi_text"
+        require(not cfg.has_prompts, f"method: {cfg.method} reaches into CLIP's blocks, which {source} lacks; {others}")
+        model = VideoClip(library_clips.build(architecture, source, initialise=bool(fresh)), cfg)
+    else:
+        sizes = clip_weights.read_sizes(weights, source)
+        depth = min(sizes.image_depth, sizes.text_depth)
+        require(
+            cfg.method != "vifi_prompted" or cfg.prompt_depth <= depth, f"prompt_depth: {source} has {depth} blocks"
+        )
+        require(
+            cfg.method != "tc_clip" or sizes.feature == sizes.text_width, "tc_clip needs features as wide as the text"
+        )
+        model = VideoClip(sizes, cfg)
     held = clip_weights.method_of(state)
     needed = clip_weights.method_of(model.state_dict())
     require(fresh or held in ("", needed), f"{source} is not for this config: it needs --opts {held}")
@@ -598,14 +637,14 @@ def read_templates(cfg: Config) -> list[str]:
     return ["{}" if cfg.method == "clip" else "a photo of a {}."]
 
 
-def prompt_ids(cfg: Config, tokenizer: ClipTokenizer) -> list[int]:
+def prompt_ids(cfg: Config, tokenizer: Tokenizer) -> list[int]:
     """Placeholders for the learned prompts, which start as these tokens if there are at most four."""
     count = cfg.prompt_tokens if cfg.has_prompts else 0
     return tokenizer.encode("a photo of a" if count <= 4 else "X " * count)[:count]
 
 
 def class_tokens(
-    classes: Sequence[str], templates: Sequence[str], cfg: Config, tokenizer: ClipTokenizer, limit: int
+    classes: Sequence[str], templates: Sequence[str], cfg: Config, tokenizer: Tokenizer, limit: int
 ) -> list[tuple[int, ...]]:
     """The ids of K x C texts, template by template."""
     is_split = cfg.method == "tc_clip" if cfg.split_capitals == "auto" else cfg.split_capitals
@@ -614,17 +653,17 @@ def class_tokens(
     return action_names.tokenize(classes, names, templates, prompt_ids(cfg, tokenizer), tokenizer, limit)
 
 
-def pack_texts(texts: Sequence[tuple[int, ...]], classes: int, device: torch.device) -> PackedTexts:
-    """Their `order` is (K, C)."""
-    packed = packing.pack_texts(texts, row_length=128)
+def pack_texts(
+    texts: Sequence[tuple[int, ...]], classes: int, device: torch.device, padding: tuple[int, int] | None = None
+) -> PackedTexts:
+    """Their `order` is (K, C). A library's tower takes them one by one, with `padding`: a length and a token."""
+    packed = packing.pad_texts(texts, *padding) if padding else packing.pack_texts(texts, row_length=128)
     return common.to_device(packed._replace(order=packed.order.view(-1, classes)), device)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Augmentation, in batches on the device
 
-MEAN = (123.675, 116.28, 103.53)  # ImageNet's statistics, not CLIP's: the authors trained with these
-STD = (58.395, 57.12, 57.375)
 LUMA = (0.299, 0.587, 0.114)
 
 
@@ -668,17 +707,19 @@ def mix(clips: Tensor, targets: Tensor, draws: Tensor, group: int) -> tuple[Tens
     return mixed, targets[partners].lerp(targets, kept.mean((1, 2))[:, None])
 
 
-def normalise(clips: Tensor) -> Tensor:
-    mean, std = (common.constant(values, clips.device)[:, None, None] for values in (MEAN, STD))
+def normalise(clips: Tensor, architecture: Architecture = Architecture()) -> Tensor:  # noqa: B008
+    """By default with ImageNet's statistics, not CLIP's: the authors trained with those."""
+    statistics = ([255 * value for value in values] for values in (architecture.mean, architecture.std))
+    mean, std = (common.constant(values, clips.device)[:, None, None] for values in statistics)
     return (clips - mean).div_(std)
 
 
 def augment(batch: Batch, classes: int, cfg: Config) -> tuple[Tensor, Tensor]:
-    """The model's input, and the mixed targets (B, C) before smoothing."""
+    """The clips, from 0 to 255, and the mixed targets (B, C) before smoothing."""
     frames = change_colours(batch.clips.flatten(3).flatten(0, 1), batch.blends.flatten(0, 1), batch.hues.flatten())
     one_hot = F.one_hot(batch.labels, classes).float()
     clips, targets = mix(frames.view(batch.clips.shape), one_hot, batch.mixes, cfg.mix_group)
-    return normalise(clips), targets
+    return clips, targets
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -699,13 +740,24 @@ def compute_losses(
 HEADLINES = [["top1", "top5", "novel_top1", "hm"]]  # the scores that are shown; the first of a group earns a best_*.pt
 
 
-def classify(
-    model: VideoClip, views: Tensor, texts: PackedTexts, encoded: Tensor, at_once: int
-) -> tuple[Tensor, Tensor]:
+def classify(model: VideoClip, texts: PackedTexts | None, encoded: Any, views: Tensor) -> tuple[Tensor, Tensor]:
     """(B, V, T, 3, S, S) uint8 -> probabilities (B, C) and features (B, D) of unit length, averaged over the views."""
-    outputs = [model(normalise(clips), texts, encoded) for clips in views.flatten(0, 1).split(at_once)]
+    batches = views.flatten(0, 1).split(model.cfg.micro_batch_size)
+    outputs = [model(normalise(clips, model.sizes.architecture), texts, encoded) for clips in batches]
     logits, features = (torch.cat(parts).unflatten(0, views.shape[:2]) for parts in zip(*outputs, strict=True))
     return logits.softmax(2).mean(1), F.normalize(features.mean(1), dim=1)
+
+
+def classifier(model: VideoClip, classes: Sequence[str]) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """`classify` among these classes, or none. Their texts are encoded only once, so in fp32."""
+    texts = model.class_texts(classes) if classes else None
+    with common.scoring(model.logit_scale.device, torch.float32):
+        return functools.partial(classify, model.eval(), texts, texts and model.encode_texts(texts))
+
+
+def scoring(run: common.Run[Config]) -> AbstractContextManager[None]:
+    half = torch.float16 if run.device.type == "cuda" else run.dtype  # the papers' type, 8 times finer than bf16
+    return run.scoring(auto=torch.float32 if run.cfg.method == "tc_clip" else half)  # rounding changes its merges
 
 
 def accuracies(probabilities: np.ndarray, labels: np.ndarray) -> tuple[dict[str, float], dict[int, float]]:
@@ -714,29 +766,6 @@ def accuracies(probabilities: np.ndarray, labels: np.ndarray) -> tuple[dict[str,
     per_class = {int(label): 100 * float((ahead[labels == label] < 1).mean()) for label in np.unique(labels)}
     scores = {f"top{k}": 100 * float((ahead < k).mean()) for k in (1, 5)}
     return scores | {"class_mean": float(np.mean(list(per_class.values())))}, per_class
-
-
-def classify_videos(
-    run: common.Run[Config],
-    model: VideoClip,
-    paths: Sequence[Path],
-    classes: Sequence[str],
-    unreadable: dict[int, str],
-) -> tuple[np.ndarray, np.ndarray]:
-    """Probabilities and features of the videos that can be read, from all ranks. `unreadable` has the rest."""
-    texts = model.eval().class_texts(classes)
-    with common.scoring(run.device, torch.float32):
-        encoded = model.encode_texts(texts)  # only once, so in fp32
-    half = torch.float16 if run.device.type == "cuda" else run.dtype  # the papers' type, 8 times finer than bf16
-    with run.scoring(auto=torch.float32 if run.cfg.method == "tc_clip" else half):  # rounding changes its merges
-        size = math.ceil(run.cfg.micro_batch_size / (run.cfg.test_clips * run.cfg.test_crops))
-        batches = run.test_batches(TestViews(paths, run.cfg, model.input_size), unreadable, size)
-        outputs = [classify(model, views, texts, encoded, run.cfg.micro_batch_size) for views in batches]
-    if len(unreadable) == len(paths):
-        return np.zeros((0, len(classes))), np.zeros((0, model.sizes.feature))
-    probabilities = common.gather_rows(output[0] for output in outputs)
-    features = common.gather_rows(output[1] for output in outputs)
-    return probabilities.numpy(), features.numpy()
 
 
 def combined_scores(scores: Mapping[str, float], prefixes: Sequence[str]) -> dict[str, float]:
@@ -756,31 +785,28 @@ def combined_scores(scores: Mapping[str, float], prefixes: Sequence[str]) -> dic
 
 
 def evaluate(run: common.Run[Config], model: VideoClip, tests: Mapping[str, VideoSet]) -> dict[str, float]:
-    """Score each set under the prefix that is its key, and draw some of the first one's predictions."""
+    """Score each set under the prefix that is its key, and write down its mistakes."""
     scores: dict[str, float] = {}
-    by_class = {}
-    for number, (prefix, videos) in enumerate(tests.items()):
+    report = video_results.Report(run.folder.path)
+    for prefix, videos in tests.items():
         broken: dict[int, str] = {}
-        probabilities, _ = classify_videos(run, model, videos.paths, videos.classes, broken)
-        require(len(probabilities), f"none of the {len(broken)} videos can be read: {broken.get(0)}")
-        read = [index for index in range(len(videos.paths)) if index not in broken]
-        labels = np.array(videos.labels)[read]
-        summary, per_class = accuracies(probabilities, labels)
-        counts = {"videos": len(read), "listed": videos.listed}
+        classify_views = classifier(model, videos.classes)
+        with scoring(run):
+            batches = run.test_batches(
+                TestViews(videos.paths, run.cfg, model.input_size), broken, run.cfg.videos_at_once
+            )
+            outputs = [classify_views(views)[0] for views in batches]
+        require(len(broken) < len(videos.paths), f"none of the {len(broken)} videos can be read: {broken.get(0)}")
+        probabilities = common.gather_rows(outputs).numpy()
+        read = videos.without(broken)
+        summary, per_class = accuracies(probabilities, np.array(read.labels))
+        counts = {"videos": len(read.paths), "listed": videos.listed}
         scores |= {prefix + name: value for name, value in (summary | counts).items()}
-        by_class[f"{prefix}top1"] = {videos.classes[label]: value for label, value in per_class.items()}
-        if common.is_main_process():
-            reasons = videos.missing + [broken[index] for index in sorted(broken)]
-            write_unread(run.folder.path / f"unread_{prefix}val.txt", reasons)
-            if number == 0:
-                paths = [videos.paths[index] for index in read]
-                sheet = video_pictures.draw_evaluation(paths, videos.classes, probabilities, labels)
-                write_image(run.folder.path / "evaluation.png", sheet)
         shown = "  ".join(f"{prefix}{name}: {value:.2f}" for name, value in summary.items())
         views = f"{run.cfg.test_clips} x {run.cfg.test_crops} views"
-        print0(f"{shown}  on {len(read)} of {videos.listed} videos, in {views}")
-    if common.is_main_process():
-        write_json(run.folder.path / "per_class.json", by_class)
+        print0(f"{shown}  on {len(read.paths)} of {videos.listed} videos, in {views}")
+        if common.is_main_process():
+            print0(report.add(prefix, read, probabilities, per_class))
     return combined_scores(scores, list(tests))
 
 
@@ -788,37 +814,56 @@ def evaluate(run: common.Run[Config], model: VideoClip, tests: Mapping[str, Vide
 # Prediction
 
 
+def classify_parts(model: VideoClip, parts: Iterable[Part], classes: Sequence[str]) -> Iterator[list[Part]]:
+    """Each video's parts, with their probabilities and features. Batches run across the videos."""
+    classify_views = classifier(model, classes)
+    parts = iter(parts)
+
+    def scored() -> Iterator[Part]:
+        while batch := list(itertools.islice(parts, model.cfg.videos_at_once)):
+            if read := [part for part in batch if not part.error]:
+                outputs = classify_views(torch.stack([part.views for part in read]).to(model.logit_scale.device))
+                probabilities, features = (common.require_finite(output).cpu().numpy() for output in outputs)
+                for part, shares, feature in zip(read, probabilities, features, strict=True):
+                    yield part._replace(views=None, probabilities=shares, features=feature)
+            yield from (part for part in batch if part.error)
+
+    return video_results.whole_videos(scored())
+
+
+@torch.no_grad()
+def recognise(model: VideoClip, path: str | Path, classes: Sequence[str]) -> dict[str, float]:
+    """For a notebook: each class's probability in a video, as --predict gives it."""
+    require(classes and not isinstance(classes, str), "classes: expected a list of names")
+    views = TestViews([Path(path).expanduser()], model.cfg, model.input_size)
+    (parts,) = classify_parts(model, views.parts(0), classes)
+    require(not parts[0].error, parts[0].error)
+    return dict(zip(classes, video_results.mean_probabilities(parts).tolist(), strict=True))
+
+
 def predict(run: common.Run[Config], args: argparse.Namespace) -> None:
-    """Write predictions.json, a strip for each video, and on request features.npy."""
+    """Write predictions.json, pictures of each video, and on request the features."""
     checkpoint = run.spec.checkpoint
     labels = as_list(run.cfg.labels)[0]
     classes = read_class_arguments(args.classes) if args.classes else checkpoint.get("classes", [])
     if not args.classes and labels and (not classes or run.cfg.labels != checkpoint["config"]["labels"]):
         classes = list(read_labels(Path(labels).expanduser()).values())
-    require(classes, "--predict needs --classes NAME ..., or --opts labels=FILE")
+    require(classes or args.features, "--predict needs --classes NAME ..., --opts labels=FILE, or --features")
     paths = run.folder.inputs(args.predict, videos_in)
     model = build_model(run.spec).to(run.device)
-    broken: dict[int, str] = {}
-    probabilities, features = classify_videos(run, model, paths, classes, broken)
-    if not common.is_main_process():
-        return
-    results: list[dict[str, Any]] = [{"file": str(path), "error": broken.get(n)} for n, path in enumerate(paths)]
-    read = [number for number in range(len(paths)) if number not in broken]
-    for number, shares in zip(read, probabilities, strict=True):
-        path = paths[number]
-        strip = run.folder.picture_path("frames", number, path)
-        write_image(strip, video_pictures.draw_strip(path, classes, shares))
-        likeliest = ", ".join(f"{classes[index]} {shares[index]:.1%}" for index in np.argsort(-shares)[:3])
-        print0(f"{path}: {likeliest} -> {strip}")
-        named = dict(zip(classes, shares.tolist(), strict=True))
-        results[number] = {"file": str(path), "probabilities": named, "strip": str(strip)}
-    beside = [run.folder.path / "features.npy"] if args.features else []
-    if args.features:
-        rows = np.full((len(paths), model.sizes.feature), np.nan, np.float32)  # so that they match the inputs
-        rows[read] = features
-        with atomic_write(beside[0]) as file:
-            np.save(file, rows)
-    run.folder.write_predictions(results, beside)
+    views = TestViews(paths, run.cfg, model.input_size)
+    results = []
+    with scoring(run):
+        videos = classify_parts(model, common.load_stream(views.parts, range(len(paths)), run.workers), classes)
+        for parts in common.progress_bar(videos, total=math.ceil(len(paths) / common.get_world_size())):
+            path = paths[parts[0].video]
+            pictures = (run.folder.picture_path(kind, parts[0].video, path) for kind in ("frames", "timeline"))
+            results.append(video_results.describe(parts, path, classes, *pictures))
+    results = sorted(common.gather_lists(results), key=lambda result: result.video)
+    if common.is_main_process():
+        print0("\n".join(video_results.summary(result.row) for result in results[:20]))
+        beside = video_results.write_features(run.folder.path, results, model.sizes.feature) if args.features else []
+        run.folder.write_predictions([result.row for result in results], beside)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -894,7 +939,7 @@ def train_step(
         clips, targets = augment(groups, texts.order.shape[1], cfg)
         batch = Batch(*(tensor[rows] for tensor in groups))
         with common.autocast(updater.device, updater.dtype):
-            outputs = updater.forward(clips[rows], texts, shared)
+            outputs = updater.forward(normalise(clips[rows], model.sizes.architecture), texts, shared)
         losses = compute_losses(outputs, batch, model, cfg, targets[rows])
         updater.backward(losses["loss"], micro.share)
         log.update(n=micro.size, **losses)
@@ -920,7 +965,12 @@ def train(run: common.Run[Config]) -> None:
         model.class_texts(test.classes)  # refuses now what would fail after the first epoch
     dataset = TrainingClips(videos, cfg, model.input_size, may_mirror(videos.classes, cfg))
     order = common.Order(len(dataset), cfg)
-    extra = {"classes": videos.classes, "templates": model.templates, "tokenizer": model.tokenizer.definition}
+    extra: dict[str, Any] = {
+        "classes": videos.classes,
+        "templates": model.templates,
+        "tokenizer": model.tokenizer.definition,
+    }
+    extra["architecture"] = model.sizes.architecture._asdict()
     if run.spec.resuming:
         for key in ("classes", "templates"):
             is_same = run.spec.checkpoint[key] == extra[key]
@@ -982,7 +1032,7 @@ def score(run: common.Run[Config]) -> None:
     tests = action_lists.read_test_sets(folder, run.cfg.lists, run.census, checkpoint.get("classes", ()))
     run.describe()
     run.folder.write_metrics(evaluate(run, model, tests))
-    print0(f"metrics.json, per_class.json and evaluation.png are in {run.folder.path}")
+    print0(f"metrics.json, samples.csv, confusion.png and the rest are in {run.folder.path}")
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -996,10 +1046,12 @@ def build_model(spec: common.Spec[Config]) -> VideoClip:
     require(not spec.training or cfg.method != "clip", "method: clip has nothing to train; use --eval or --predict")
     require(checkpoint or not spec.weights, f"{spec.weights}: holds no weights")
     source = spec.weights or cfg.backbone
-    state = clip_weights.read_weights(checkpoint, source, cfg.backbone, 1 if spec.training else cfg.weight_ensemble)
+    tuned_share = 1 if spec.training else cfg.weight_ensemble
+    weights = clip_weights.read_weights(checkpoint, source, cfg.backbone, tuned_share, cfg.activation)
     print0(f"weights: {source}" + ("" if spec.weights else " (the backbone, as no --weights are given)"))
-    tokenizer = load_tokenizer(cfg.tokenizer, checkpoint, source, cfg.backbone)
-    model = load_model(cfg, state, source, spec.fresh, prompt_ids(cfg, tokenizer) if spec.training else ())
+    definition = read_definition(cfg.tokenizer, checkpoint, source, cfg.backbone)
+    tokenizer = tokenizer_for(weights.architecture.library, *definition)
+    model = load_model(cfg, weights, source, spec.fresh, prompt_ids(cfg, tokenizer) if spec.training else ())
     require(tokenizer.size == model.sizes.vocabulary, f"tokenizer: its {tokenizer.size} tokens are not the model's")
     saved = checkpoint["config"] if is_ours(checkpoint) and not spec.training else {}
     as_trained = (saved.get("method"), saved.get("template")) == (cfg.method, cfg.template)
@@ -1027,7 +1079,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     mode.add_argument("--eval", action="store_true", help="score only; needs no training data")
     mode.add_argument("--predict", type=Path, nargs="+", metavar="VIDEO", help="classify videos, or folders of them")
     add("--classes", nargs="+", metavar="NAME", help="for --predict: names or a file (default: those trained on)")
-    add("--features", action="store_true", help="for --predict: also write features.npy")
+    add("--features", action="store_true", help="for --predict: also write features.npy and segment_features.npy")
     args = parser.parse_args(argv)
     require(args.predict or not (args.classes or args.features), "--classes and --features go with --predict")
     with common.Run(Config, args) as run:

@@ -4,7 +4,7 @@ import os
 import random
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple
@@ -96,7 +96,11 @@ class VideoSet:
     classes: list[str]
     paths: list[Path]
     labels: list[int]  # positions in `classes`
-    missing: list[str]  # a line on each video that is listed but absent
+    absent: list[tuple[str, int]]  # a line on each video that is listed but not there, and its label
+
+    @property
+    def missing(self) -> list[str]:
+        return [line for line, _ in self.absent]
 
     @property
     def listed(self) -> int:
@@ -105,9 +109,24 @@ class VideoSet:
     def items(self, root: Path) -> list[Item]:
         return file_items(root, self.paths, (self.classes[label] for label in self.labels))
 
+    def of_classes(self, names: Collection[str]) -> "VideoSet":
+        """Those of these classes, numbered anew."""
+        keys = set(map(name_key, names))
+        kept = [label for label, name in enumerate(self.classes) if name_key(name) in keys]
+        positions = {label: position for position, label in enumerate(kept)}
+        part = self.take([index for index, label in enumerate(self.labels) if label in positions])
+        labels = [positions[label] for label in part.labels]
+        missing = [(line, positions[label]) for line, label in self.absent if label in positions]
+        return VideoSet([self.classes[label] for label in kept], part.paths, labels, missing)
+
+    def without(self, broken: Mapping[int, str]) -> "VideoSet":
+        """The broken ones, by index, count as missing."""
+        rest = self.take([index for index in range(len(self.paths)) if index not in broken])
+        return replace(rest, absent=self.absent + [(broken[index], self.labels[index]) for index in sorted(broken)])
+
     def take(self, indices: Sequence[int]) -> "VideoSet":
         paths = [self.paths[index] for index in indices]
-        return VideoSet(self.classes, paths, [self.labels[index] for index in indices], self.missing)
+        return VideoSet(self.classes, paths, [self.labels[index] for index in indices], self.absent)
 
 
 def require_names_in_place(names: Labels, entries: Sequence[Entry], trained: Sequence[str]) -> None:
@@ -191,7 +210,7 @@ def read_videos(
             videos.paths.append(path)
             videos.labels.append(label)
         else:
-            videos.missing.append(f"{entry.source}: {entry.path} is not in {folder.root}")
+            videos.absent.append((f"{entry.source}: {entry.path} is not in {folder.root}", label))
     require(videos.paths, f"data: none of the {len(labelled)} {part} videos is there: {''.join(videos.missing[:1])}")
     counts = {
         "videos without a label are left out": len(listed) - len(entries),
@@ -223,10 +242,48 @@ class Lists(NamedTuple):
     novel_labels: str = ""  # "" for no novel classes
 
 
+def _without_halves(folder: DataFolder, lists: Lists) -> Lists | None:
+    """If the halves of base-to-novel are to be derived, the lists of all classes.
+
+    That is when the recipes' `novel_labels` file is not there, and `labels` names no base classes.
+    """
+
+    def is_absent(name: str) -> bool:
+        return not (os.path.exists(name) or (folder.root / name).exists())
+
+    if lists.novel_labels != "novel_labels.csv" or not is_absent(lists.novel_labels) or lists.novel_list:
+        return None
+    if lists.labels == "base_labels.csv" and is_absent("base_labels.csv"):
+        return lists._replace(labels="", novel_labels="")
+    return None if "base" in os.path.basename(as_list(lists.labels)[0]) else lists._replace(novel_labels="")
+
+
+def base_classes(videos: VideoSet) -> list[str]:
+    """ViFi-CLIP's rule: the half of the classes with the most training videos. Of equals, the earlier ones."""
+    require(len(videos.classes) >= 4, f"base-to-novel needs four classes or more, not {len(videos.classes)}")
+    counts = Counter([*videos.labels, *(label for _, label in videos.absent)])
+    ranked = sorted(range(len(videos.classes)), key=lambda label: -counts[label])
+    base = [videos.classes[label] for label in sorted(ranked[: (len(ranked) + 1) // 2])]
+    novel = [name for name in videos.classes if name not in base]
+    notes.warning(f"no novel_labels.csv, so the {len(base)} most frequent classes are the base: {preview(base)}")
+    notes.warning(f"the {len(novel)} others are novel: {preview(novel)}")
+    return base
+
+
 def read_test_sets(
     folder: DataFolder, lists: Lists, census: Census, trained: Sequence[str] = ()
 ) -> dict[str, VideoSet]:
     """By the prefix of their scores: none; or split1_, split2_ and so on; and novel_. None was trained on."""
+    if whole := _without_halves(folder, lists):
+        tests = read_test_sets(folder, whole, census)
+        require("" in tests, "base-to-novel takes one val_list, and one of the splits")
+        classes = tests[""].classes
+        is_base = len(trained) <= len(classes) // 2 + 1 and set(map(name_key, trained)) & set(map(name_key, classes))
+        base = trained if is_base else base_classes(read_training_set(folder, whole, census))
+        novel = [name for name in classes if name_key(name) not in set(map(name_key, base))]
+        halves = {"": tests[""].of_classes(base), "novel_": tests[""].of_classes(novel)}
+        require(all(half.paths for half in halves.values()), "base-to-novel: a half of the classes has no test video")
+        return halves
     val_lists = as_list(lists.val_list)
     labels = as_list(lists.labels)
     splits = lists.splits
@@ -256,6 +313,9 @@ def read_test_sets(
 
 def read_training_set(folder: DataFolder, lists: Lists, census: Census) -> VideoSet:
     require(len(lists.splits) == 1, "splits: train on one, since each holds the others' test videos")
+    if whole := _without_halves(folder, lists):
+        videos = read_training_set(folder, whole, census)
+        return videos.of_classes(base_classes(videos))
     return read_videos(folder, "train", lists.train_list, as_list(lists.labels)[0], census, lists.splits[0])
 
 
@@ -275,7 +335,7 @@ def pick_shots(videos: VideoSet, shots: int, seed: int) -> VideoSet:
             chosen.append(index)
     short = [label for label, count in taken.items() if count < shots]
     notes.warning(f"shots: kept {len(chosen)} videos; {len(short)} classes have under {shots}")
-    return replace(videos.take(chosen), missing=[])
+    return replace(videos.take(chosen), absent=[])
 
 
 def write_unread(path: Path, reasons: Sequence[str]) -> None:

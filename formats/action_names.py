@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from formats.errors import require
-from formats.tokenizer import ClipTokenizer
+from formats.tokenizer import Tokenizer
 
 
 def split_capitals(name: str) -> str:
@@ -24,7 +24,7 @@ def tokenize(
     names: Sequence[str],
     templates: Sequence[str],
     prompt: Sequence[int],
-    tokenizer: ClipTokenizer,
+    tokenizer: Tokenizer,
     limit: int,
 ) -> list[tuple[int, ...]]:
     """The ids of each name in each template, template by template, after the start token and the `prompt`.
@@ -35,7 +35,7 @@ def tokenize(
     for template in templates:
         seen: dict[tuple[int, ...], str] = {}
         for name, given in zip(names, classes, strict=True):
-            ids = (tokenizer.start, *prompt, *tokenizer.encode(template.replace("{}", name)), tokenizer.end)
+            ids = tokenizer.enclose([*prompt, *tokenizer.encode(template.replace("{}", name))])
             require(name.strip(), "a class's name is empty")
             require(len(ids) <= limit, f"class {given[:60]!r}: its text has {len(ids)} tokens, and CLIP takes {limit}")
             require(ids not in seen, f"the classes {seen.get(ids)!r} and {given!r} have the same text")

@@ -1,4 +1,4 @@
-"""CLIP's weights under our names: OpenAI's, transformers', and those of ViFi-CLIP's and TC-CLIP's authors."""
+"""CLIP's weights under our names: OpenAI's, transformers', open_clip's, and those of both papers' authors."""
 
 import math
 import re
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from formats.checkpoints import find_weights, join_qkv, rename
+from formats import library_clips
+from formats.checkpoints import find_weights, is_ours, join_qkv, rename
+from formats.clip_configs import Architecture, read_architecture
 from formats.errors import UserError, as_user_error, notes, require
 from formats.hub import read_pretrained
-
-HEAD_SIZE = 64  # channels of an attention head; no tensor's shape gives it
 
 # The names of OpenAI, of both papers' authors and of transformers -> ours, applied in this order.
 RENAMES = [
@@ -44,6 +44,16 @@ NOT_WEIGHTS = (
     r"input_resolution|context_length|vocab_size|.*(position_ids|attn_mask)|prompt_learner\.(token|complete)_.*"
 )
 X_CLIP_PARTS = r"mit\.|prompts_|.*\.message_"
+TOKEN_TABLE = r"text\.(tokens|.*token_embedding\.weight)"
+
+
+class Layer(NamedTuple):
+    """The shape of a tower's blocks."""
+
+    width: int
+    head: int  # channels of an attention head
+    hidden: int  # of the MLP
+    activation: str
 
 
 class Sizes(NamedTuple):
@@ -56,17 +66,40 @@ class Sizes(NamedTuple):
     text_length: int
     vocabulary: int
     feature: int
+    image_hidden: int = 0  # of the MLP; by default four times the width
+    text_hidden: int = 0
+    architecture: Architecture = Architecture()
+
+    @property
+    def input_size(self) -> int:
+        return self.patch * self.grid
+
+    @property
+    def image_layer(self) -> Layer:
+        hidden = self.image_hidden or 4 * self.image_width
+        return Layer(self.image_width, self.architecture.image_head, hidden, self.architecture.activation)
+
+    @property
+    def text_layer(self) -> Layer:
+        hidden = self.text_hidden or 4 * self.text_width
+        return Layer(self.text_width, self.architecture.text_head, hidden, self.architecture.activation)
 
 
-def our_state(checkpoint: Mapping[str, Any], source: object) -> dict[str, Tensor]:
+class Weights(NamedTuple):
+    state: dict[str, Tensor]
+    architecture: Architecture = Architecture()
+
+    @property
+    def token_table(self) -> Tensor | None:
+        return next((tensor for name, tensor in self.state.items() if re.fullmatch(TOKEN_TABLE, name)), None)
+
+
+def our_weights(checkpoint: Mapping[str, Any], source: object, activation: str = "auto") -> Weights:
     """Any known kind of checkpoint's tensors, under our names."""
     given = find_weights(checkpoint, "state_dict" if "state_dict" in checkpoint else "model")
-    for tower in ("text_config", "vision_config"):
-        settings = checkpoint.get("config.json", {}).get(tower) or {}
-        require(settings.get("hidden_act", "quick_gelu") == "quick_gelu", f"{source}: hidden_act is not quick_gelu")
-        if {"hidden_size", "num_attention_heads"} <= settings.keys():
-            is_standard = settings["hidden_size"] == HEAD_SIZE * settings["num_attention_heads"]
-            require(is_standard, f"{source}: its attention heads are not of CLIP's size, {HEAD_SIZE}")
+    architecture = read_architecture(checkpoint, given, source, activation)
+    if architecture.library:
+        return Weights(given if is_ours(checkpoint) else library_clips.our_state(given), architecture)
     if extras := [name for name in given if re.match(X_CLIP_PARTS, name)]:
         notes.warning(f"{source}: using X-CLIP's two towers, without its {len(extras)} other tensors")
     state = {
@@ -75,11 +108,18 @@ def our_state(checkpoint: Mapping[str, Any], source: object) -> dict[str, Tensor
         if not re.fullmatch(NOT_WEIGHTS, name) and name not in extras
     }
     join_qkv(state, source)
-    require("image.class_token" in state, f"{source}: holds no CLIP with a vision transformer")
-    return state
+    advice = "another kind needs its config.json or open_clip_config.json beside it"
+    require("image.class_token" in state, f"{source}: holds no CLIP with a vision transformer; {advice}")
+    is_bare = not (is_ours(checkpoint) or any(str(key).endswith("config.json") for key in checkpoint))
+    is_huge = len(state["image.class_token"]) > 1024  # from ViT-H on, heads are wider than 64
+    require(not (is_bare and is_huge), f"{source}: its heads' size is unknown; put its open_clip_config.json beside it")
+    return Weights(state, architecture)
 
 
-def read_sizes(state: Mapping[str, Tensor], source: object) -> Sizes:
+def read_sizes(weights: Weights, source: object) -> Sizes:
+    """For the script's own towers."""
+    state = weights.state
+
     def depth(tower: str) -> int:
         return len({name.split(".")[2] for name in state if name.startswith(f"{tower}.blocks.")})
 
@@ -98,9 +138,14 @@ def read_sizes(state: Mapping[str, Tensor], source: object) -> Sizes:
             text_length=text_length,
             vocabulary=len(state["text.tokens"]),
             feature=feature,
+            image_hidden=len(state["image.blocks.0.up.weight"]),
+            text_hidden=len(state["text.blocks.0.up.weight"]),
+            architecture=weights.architecture,
         )
-    has_whole_heads = image_width % HEAD_SIZE == 0 and text_width % HEAD_SIZE == 0
-    require(has_whole_heads, f"{source}: expected widths that {HEAD_SIZE} divides")
+    for layer in sizes.image_layer, sizes.text_layer:
+        require(
+            layer.width % layer.head == 0, f"{source}: heads of {layer.head} do not divide a width of {layer.width}"
+        )
     return sizes
 
 
@@ -115,26 +160,30 @@ def method_of(state: Mapping[str, Tensor]) -> str:
 
 
 def read_weights(
-    checkpoint: Mapping[str, Any], source: object, backbone: str, tuned_share: float = 1
-) -> dict[str, Tensor]:
+    checkpoint: Mapping[str, Any], source: object, backbone: str, tuned_share: float = 1, activation: str = "auto"
+) -> Weights:
     """A checkpoint's tensors, blended with those of the `backbone`, which is read only if it is needed.
 
     The backbone also supplies the token table, which the authors' files lack, or everything for an empty checkpoint.
     """
-    state = our_state(checkpoint, source) if checkpoint else {}
-    if "text.tokens" in state and tuned_share == 1:
-        return state
+    weights = our_weights(checkpoint, source, activation) if checkpoint else Weights({})
+    if weights.token_table is not None and tuned_share == 1:
+        return weights
     with as_user_error("backbone", UserError):
-        base = our_state(read_pretrained(backbone), backbone)
-        require("text.tokens" in base, f"{backbone} has no token table; is it meant for --weights?")
-    if not state:
+        base = our_weights(read_pretrained(backbone), backbone, activation)
+    if base.token_table is None:
+        raise UserError(f"backbone: {backbone} has no token table; is it meant for --weights?")
+    if not checkpoint:
         return base
-    table = state.setdefault("text.tokens", base["text.tokens"])
-    same_sizes = read_sizes(state, source) == read_sizes(base, backbone)
-    is_origin = same_sizes and torch.allclose(table.float(), base["text.tokens"].float(), atol=1e-3)
+    state = weights.state
+    table = state.setdefault("text.tokens", base.token_table) if weights.token_table is None else weights.token_table
+    shared = [name for name in base.state if name in state]
+    is_alike = (
+        all(state[name].shape == base.state[name].shape for name in shared) and table.shape == base.token_table.shape
+    )
+    is_origin = is_alike and torch.allclose(table.float(), base.token_table.float(), atol=1e-3)
     require(is_origin, f"backbone: {backbone} is not the CLIP that {source} was tuned from")
     if tuned_share < 1:
         notes.warning(f"weight_ensemble: {tuned_share:g} of {source}, and the rest of {backbone}")
-        shared = [name for name in base if name in state and state[name].shape == base[name].shape]
-        state |= {name: base[name].float().lerp(state[name].float(), tuned_share) for name in shared}
-    return state
+        state |= {name: base.state[name].float().lerp(state[name].float(), tuned_share) for name in shared}
+    return weights

@@ -22,6 +22,7 @@ class Detector:
         """From a hub id, a folder or an ONNX file."""
         try:
             cv2 = import_optional("cv2", "it", "opencv-python-headless")
+            cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)  # OpenCV 5 warns about its own defaults
             path = find_pretrained(source, HUB_FILE)
             with as_user_error(f"{path}: not YuNet", cv2.error):
                 self.network = cv2.FaceDetectorYN.create(str(path), "", (32, 32), KNOWN_FACE)
@@ -38,7 +39,7 @@ class Detector:
         for row in () if rows is None else rows.astype(float):
             left, top, width, height = row[:4] * max(photo.size) / side
             # The box runs from the hair to the chin. This square fits 300-W's points, which begin at the brows.
-            square = np.array([left + width / 2, top + 0.6 * height, 0.45 * (width + height)])
+            square = np.array([left + width / 2, top + 0.62 * height, 0.45 * (width + height)])
             found.append((square, row[-1]))
         return [(square, score) for square, score in found if np.isfinite(square).all() and square[2] >= 1]
 

@@ -59,7 +59,8 @@ class Face:
 
     def photo(self) -> Image.Image:
         photo = read_image(self.path) if self.mat_index is None else self._photo_in_mat()
-        is_inside = ((self.points >= -1) & (self.points <= photo.size)).all(1)[self.is_labelled]
+        points = self.points[self.is_labelled]
+        is_inside = ((points >= -1) & (points <= photo.size)).all(1)
         upright = f"which is {photo.width} x {photo.height} as it is shown, after any EXIF rotation"
         require(is_inside.mean() >= 0.5, f"{self.path}: most of its points lie outside the photo, {upright}")
         require(

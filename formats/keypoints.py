@@ -78,9 +78,9 @@ def _coco_faces(path: Path, loaded: Mapping[str, Any], find: Finder) -> list[Fac
     for number, annotation in enumerate(annotations):
         source = f"{path}: annotation {annotation.get('id', number)}"
         count = len(point_names) or len(annotations[0]["keypoints"]) // 3
-        triples = np.array(annotation["keypoints"], dtype=float).ravel()
-        require(len(triples) == 3 * count, f"{source}: expected x, y and visibility of {count} points")
-        triples = triples.reshape(-1, 3)
+        numbers = np.array(annotation["keypoints"], dtype=float)
+        require(numbers.size == 3 * count, f"{source}: expected x, y and visibility of {count} points")
+        triples = numbers.reshape(-1, 3)
         points = np.where(triples[:, 2:] > 0, triples[:, :2], np.nan)  # 1 is covered, but labelled
         require(annotation["image_id"] in images, f"{source}: its image_id is not among the images")
         image = images[annotation["image_id"]]

@@ -16,7 +16,8 @@ from formats.files import append_text, write_text
 from formats.text import read_json, read_text
 
 MANIFEST = ".written"  # the hashes of what `write_copies` has written in a folder
-RESULT_KEYS = ("overlay", "strip", "mask", "picture", "submission", "sample")  # of predictions, which name files
+RESULT_KEYS = ("overlay", "strip", "timeline", "mask", "picture", "submission", "sample")  # which name files
+FEATURE_FILES = ("features.npy", "segment_features.npy")
 SAMPLE_COLUMNS = '"file","truth","prediction","error"'  # with which samples.csv begins
 
 
@@ -89,6 +90,6 @@ def earlier_predictions(folder: Path) -> set[Path] | None:
         wanted = {"file", "error", *RESULT_KEYS}  # the rest may be large
         rows = read_json(folder / "predictions.json", object_hook=lambda row: {k: row[k] for k in wanted & row.keys()})
         if rows and all("file" in row and row.keys() & {"error", *RESULT_KEYS} for row in rows):
-            features = folder.glob("features.npy") if any("strip" in row for row in rows) else ()
-            return {*files_named(rows, folder), *features}
+            features = [folder / name for name in FEATURE_FILES] if any("strip" in row for row in rows) else ()
+            return {*files_named(rows, folder), *filter(Path.exists, features)}
     return None

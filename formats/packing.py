@@ -29,6 +29,13 @@ def rounded_up(count: int) -> int:
     return math.ceil(count / unit) * unit
 
 
+def pad_texts(texts: Sequence[tuple[int, ...]], length: int, pad: int) -> PackedTexts:
+    """One in each row, for a tower that reads the `tokens` alone."""
+    tokens = torch.tensor([[*text, *[pad] * (length - len(text))] for text in texts])
+    unused = tokens[:, :0]
+    return PackedTexts(tokens, unused, unused, unused, torch.arange(len(texts)))
+
+
 def pack_texts(texts: Sequence[tuple[int, ...]], row_length: int, min_rows: int = 1) -> PackedTexts:
     """Texts lie end to end in sorted order. Each leaves out the prefix that it shares with the one before it."""
     length = row_length if all(len(text) <= row_length for text in texts) else 8 * math.ceil(max(map(len, texts)) / 8)

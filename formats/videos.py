@@ -306,7 +306,11 @@ def resize(frames: Tensor, height: int, width: int) -> Tensor:
 
 def read_frames(path: Path, choose: Chooser, short_side: int) -> Tensor:
     """The chosen frames of a video file or a folder of pictures, upright and resized: (..., 3, h, w) uint8."""
-    indices, pictures = read_pictures(path, choose)
+    return stack_pictures(path, *read_pictures(path, choose), short_side)
+
+
+def stack_pictures(path: Path, indices: np.ndarray, pictures: Iterable[Picture], short_side: int) -> Tensor:
+    """There is a picture for each distinct index."""
     frames: list[Tensor] = []
     for picture in pictures:
         if not frames:

@@ -38,8 +38,8 @@ def tiny_model(method, *opts, device="cpu"):
     """An untrained model, texts for five classes, and their config."""
     torch.manual_seed(0)
     cfg = config(f"method={method}", "frames=2", *PROMPTS, *opts)
-    state = clip_weights.our_state(demo.untrained_clip(10), "tiny")
-    model = video.load_model(cfg, state, "tiny", prompt=[1, 2, 3])
+    weights = clip_weights.our_weights(demo.untrained_clip(10), "tiny")
+    model = video.load_model(cfg, weights, "tiny", prompt=[1, 2, 3])
     ids = [(8, 1, 2, 3, *[number] * 20 * (1 + number % 3), 9) for number in range(5)]  # two rows
     return model.to(device), video.pack_texts(ids, 5, torch.device(device)), cfg
 

@@ -16,7 +16,7 @@ from torch import nn
 import common
 import demo
 import train_video_clip as video
-from formats.clip_weights import read_weights
+from formats.clip_weights import Weights, read_weights
 from formats.errors import UserError
 from formats.tokenizer import ClipTokenizer
 from tests.support import ROOT
@@ -78,13 +78,6 @@ def test_a_folder_with_pytorch_model_bin_and_its_config(hub_clip, tmp_path):
     settings = json.loads((folder / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(settings))
     torch.testing.assert_close(load_backbone(tmp_path).state_dict(), load_backbone(folder).state_dict())
-    for change, message in (({"hidden_act": "gelu"}, "quick_gelu"), ({"num_attention_heads": 4}, "heads")):
-        (tmp_path / "config.json").write_text(
-            json.dumps(settings | {"vision_config": settings["vision_config"] | change})
-        )
-        for source in (tmp_path, tmp_path / "pytorch_model.bin"):
-            with pytest.raises(UserError, match=message):
-                load_backbone(source)
 
 
 class Holder(nn.Module):
@@ -141,7 +134,7 @@ def test_weights_load_whole_or_not_at_all(tmp_path):
 @pytest.mark.parametrize("method", ["vifi_prompted", "tc_clip"])
 def test_any_tensor_can_start_fresh(method):
     trained, texts, cfg = tiny_model(method)
-    model = video.load_model(cfg, trained.state_dict(), "W", fresh=["*"])
+    model = video.load_model(cfg, Weights(trained.state_dict()), "W", fresh=["*"])
     assert all(0 < tensor.abs().max() < 3 for name, tensor in model.state_dict().items() if "norm" not in name)
     assert not torch.equal(model.image.patches, trained.image.patches)
     clips, _ = video.augment(random_batch(2, cfg), 5, cfg)
@@ -151,7 +144,7 @@ def test_any_tensor_can_start_fresh(method):
 def test_fresh_prompts_may_differ_in_number_from_the_checkpoints():
     state = tiny_model("vifi_prompted")[0].state_dict()
     cfg = config("method=vifi_prompted", "prompt_tokens=5", "prompt_depth=1")
-    model = video.load_model(cfg, state, "W", fresh=["*.prompts.*"])
+    model = video.load_model(cfg, Weights(state), "W", fresh=["*.prompts.*"])
     assert [len(prompts) for prompts in model.image.prompts] == [5]
     assert torch.equal(model.image.patches, state["image.patches"])
 
@@ -197,6 +190,7 @@ def test_micro_batches_and_one_text_pass_give_the_whole_batchs_gradient(method, 
     whole = random_batch(10, cfg)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     clips, targets = video.augment(whole, 5, cfg)
+    clips = video.normalise(clips)
     loss = F.cross_entropy(model(clips, texts, model.encode_texts(texts))[0], targets, label_smoothing=0.1)
     expected = torch.autograd.grad(loss, trained)
     micro_batches = []

@@ -196,7 +196,7 @@ def test_views_of_video_files(clips, crops, vifi, monkeypatch):
     if clips == 1:
         close(video.normalise(views[:, :, 0, :, 3::8, 3::8]), f"{case}_pixels", 0.03)
     with model.register_forward_hook(lambda _, __, output: logits.append(output[0])):
-        probabilities, _ = video.classify(model, views, texts, model.encode_texts(texts), at_once=4)
+        probabilities, _ = video.classify(model, texts, model.encode_texts(texts), views)
     close(torch.cat(logits).view(2, clips * crops, -1), f"{case}_view_logits", 2e-2)
     close(probabilities, f"{case}_probs", 3e-3)
 

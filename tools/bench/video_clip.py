@@ -74,7 +74,7 @@ def prepare(spec: common.Spec[script.Config], device: torch.device, dtype: torch
 
     def score() -> int:
         views = common.to_device(next(batches)[0].tensors.clips, device)[:, None]
-        script.classify(model, views, texts, encoded_once, len(views))
+        script.classify(model, texts, encoded_once, views)
         return len(views)
 
     return timing.Bare(step, score)
