@@ -341,6 +341,13 @@ def tune_process(device: torch.device, precision: str) -> int:
     return own_cpus
 
 
+def count_workers(cfg: RunConfig, device: torch.device, cpus: int) -> int:
+    if cfg.workers != "auto":
+        return cfg.workers
+    # On a CPU the model needs the cores, and loading is a small part of a step.
+    return min(cpus - 1, 32) if device.type == "cuda" else cpus // 8
+
+
 def get_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
@@ -663,12 +670,16 @@ class Order:
     def generator(self, epoch: int) -> np.random.RandomState:
         return np.random.RandomState([self.seed % 2**32, epoch])
 
-    def batches(self, steps: range) -> Iterator[BatchKey]:
+    def batches(
+        self, steps: range, shuffle: Callable[[np.random.RandomState], Any] | None = None
+    ) -> Iterator[BatchKey]:
+        """An epoch's order is what `shuffle` draws; by default any permutation."""
         for step in steps:
             epoch, number = divmod(step, self.steps_per_epoch)
             if number == 0 or step == steps.start:
-                shuffled = self.generator(epoch).permutation(self.samples)
-            yield epoch, shuffled[number * self.batch_size :][: self.batch_size].tolist()
+                generator = self.generator(epoch)
+                shuffled = shuffle(generator) if shuffle else generator.permutation(self.samples)
+            yield epoch, shuffled[number * self.batch_size : (number + 1) * self.batch_size].tolist()
 
 
 @dataclasses.dataclass
@@ -1122,7 +1133,19 @@ def read_spec(
     """Without a `config`, one of our checkpoints supplies its own. This starts no process and writes no file."""
     path = Path(weights) if weights else None
     read = read_pretrained if schema.is_pretrained else read_checkpoint
-    checkpoint = read(path) if path else {}
+    return spec_for(schema, path, read(path) if path else {}, config, opts, training, resuming)
+
+
+def spec_for(
+    schema: type[ConfigT],
+    path: Path | None,
+    checkpoint: dict[str, Any],
+    config: str | Path | None,
+    opts: Sequence[str],
+    training: bool = False,
+    resuming: bool = False,
+) -> Spec[ConfigT]:
+    """The same, for a `checkpoint` that has been read."""
     saved = checkpoint["config"] if is_ours(checkpoint) else {}
     require(saved or not resuming, f"{path}: not one of our runs; start from it with --weights")
     require(saved or config, "--config is needed, unless --weights or --resume is one of our checkpoints")
@@ -1337,9 +1360,7 @@ class Run(typing.Generic[ConfigT]):
             self.device = init_distributed(self.cfg.device, self.peers, self.cfg.timeout_minutes)
             self.dtype = choose_precision(self.cfg.precision, self.device)
             cpus = tune_process(self.device, self.cfg.precision)
-            # On a CPU the model needs the cores, and loading is a small part of a step.
-            spare_cpus = min(cpus - 1, 32) if self.device.type == "cuda" else cpus // 8
-            self.workers = spare_cpus if self.cfg.workers == "auto" else self.cfg.workers
+            self.workers = count_workers(self.cfg, self.device, cpus)
             cleanup.push(self._explain_out_of_memory)
             cleanup.callback(_kill_workers)
             cleanup.enter_context(reraise_unraisable())

@@ -13,10 +13,11 @@ of an image, packed into R rows of L tokens; C classes; E is an encoder's width,
 
 import argparse
 import fnmatch
+import functools
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -33,16 +34,19 @@ from torchvision.transforms import RandomErasing, RandomResizedCrop
 
 import common
 from common import Amount, BelowOne, Count, Share, Whole, print0
-from formats import captions, class_sets, dataset_paths, groupvit_weights, mask_pictures, masks, rand_augment, shards
-from formats.caption_texts import content_words, load_templates, pack_texts, tokenize
+from formats import captions, class_sets, dataset_paths, groupvit_weights, mask_pictures, masks, sample_tables, shards
+from formats.caption_texts import load_templates, make_prompts, pack_texts, tokenize
 from formats.config import describe_keys
 from formats.errors import UserError, require
 from formats.files import CONFIGS
 from formats.images import list_images, write_image
 from formats.labels import read_class_arguments
+from formats.outputs import write_samples
 from formats.packing import PackedTexts
+from formats.rand_augment import OPERATIONS
 from formats.resizing import centre_crop, enlarged_argmax, resize_like_opencv, resize_like_pillow
 from formats.samples import Box, Photo
+from formats.shuffles import InBlocks, by_identity
 from formats.text import read_templates
 from formats.tokenizer import ClipTokenizer, load_tokenizer
 
@@ -61,6 +65,9 @@ class Config(common.RunConfig):
     weight_decay: Amount = 0.05  # AdamW's, on all but the vectors
     max_grad_norm: float = 5.0  # the gradient is clipped to this norm
     multi_label: Whole = 3  # prompts made from the words of each caption; 0 turns the multi-label loss off
+    sdm_weight: Amount = 0.0  # of IRRA's similarity-distribution loss, for samples with identities
+    id_weight: Amount = 0.0  # of its identity loss, whose classifier learns at five times the rate
+    per_identity: Count = 1  # above 1, batches are drawn by identity, with so many pairs of each
     freeze: list[str] = field(default_factory=list)  # patterns of parameters that stay as they are, such as encoders.*
     ema_decay: Share = 0.999  # with ema=true, which no published recipe has
 
@@ -84,15 +91,16 @@ class Config(common.RunConfig):
     tokenizer: str = ""  # a hub id, a folder or a tokenizer.json; by default that of the weights, else OpenAI's CLIP's
 
     # The data. Paths start at `data` or at the current folder. auto: what `data` holds under a known name; []: none.
-    train_data: str | list[str] = "auto"  # tar shards such as a-{00..99}.tar, COCO or ReID JSON, CSV or TSV, or folders
+    train_data: str | list[str] = "auto"  # tar shards such as a-{00..99}.tar, lists of captions, or folders
     classification: str | list[str] = "auto"  # test set: shards with `cls`, or a folder of class folders
-    segmentation: str | list[str] = "auto"  # test set: the folder of VOC, Context or COCO, or of images/ and masks/
+    segmentation: str | list[str] = "auto"  # test set: a public dataset's folder, or one of images/ and masks/
     retrieval: str | list[str] = "auto"  # test set: a ReID dataset, or anything that train_data takes
     class_names: str = ""  # for classification: a file, or `imagenet`; by default classes.txt, or the folders' names
     mask_names: str = ""  # for segmentation: a file; by default the paper's names, or classes.txt
+    ignored_value: Whole | None = None  # in the masks; by default 255, and in ADE20K 0
     reid_split: Literal["auto", "val", "test"] = "auto"  # auto: val during training, test for --eval
     stretch: Count | Literal["auto"] = "auto"  # samples in a shuffle block; auto: for shards batch_size / 8, to 64
-    index_folder: str = "~/.cache/train_groupvit"  # keeps the index of each shard
+    index_folder: str = captions.INDEX_FOLDER  # keeps the index of each shard, and the images from parquet files
 
     # The augmentation
     min_crop_area: Share = 0.08  # share of the image
@@ -138,14 +146,6 @@ class Config(common.RunConfig):
 # Data: texts and augmentation, in the workers
 
 
-def make_prompts(caption: str, templates: Sequence[str], count: int) -> list[str]:
-    """Words of the caption, each in a template. The caption fills the slots that are left."""
-    words = content_words(caption)
-    chosen = random.sample(words, min(count, len(words)))
-    prompts = [random.choice(templates).replace("{}", word) for word in chosen]
-    return prompts + [caption] * (count - len(prompts))
-
-
 def random_crop(photo: Photo, cfg: Config) -> Image.Image:
     aspects = [factor * cfg.image_size[1] / cfg.image_size[0] for factor in (3 / 4, 4 / 3)]
 
@@ -162,7 +162,7 @@ def augment(crop: Image.Image, cfg: Config) -> tuple[np.ndarray, np.ndarray]:
     image = resize_like_pillow(crop, *cfg.image_size)
     if cfg.mirror and random.random() < 0.5:
         image = ImageOps.mirror(image)
-    for operation in random.choices(list(rand_augment.OPERATIONS.values()), k=cfg.rand_augment):
+    for operation in random.choices(list(OPERATIONS.values()), k=cfg.rand_augment):
         if random.random() < 0.5:
             image = operation(image, random.choice((-1, 1)) * min(random.gauss(0.9, 0.05), 1))
     if random.random() < cfg.erase:
@@ -190,6 +190,7 @@ class Batch(NamedTuple):
     pixels: Tensor  # (B, H, W, 3) uint8 RGB
     erased: Tensor  # (B, 4) the boxes that noise replaces
     texts: PackedTexts  # B x K: each image's caption, then its prompts
+    identities: Tensor | None = None  # (B,) the person, or else the image; shards have none
 
 
 @dataclass
@@ -200,21 +201,24 @@ class TrainingPairs:
     tokenizer: ClipTokenizer
     templates: list[str]
     cfg: Config
+    identities: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray, list[list[int]]]:
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray, list[list[int]], int | None]:
         photo, (caption,), _ = self.samples[index]
         texts = [caption, *make_prompts(caption, self.templates, self.cfg.multi_label)]
         pixels, erased = augment(random_crop(photo, self.cfg), self.cfg)
-        return pixels, erased, [tokenize(text, self.tokenizer, self.cfg.text_length) for text in texts]
+        ids = [tokenize(text, self.tokenizer, self.cfg.text_length) for text in texts]
+        return pixels, erased, ids, None if self.identities is None else self.identities[index]
 
     @staticmethod
     def collate(samples: Sequence[Any]) -> Batch:
-        pixels, erased, texts = zip(*samples, strict=True)
+        pixels, erased, texts, identities = zip(*samples, strict=True)
+        arrays = torch.from_numpy(np.stack(pixels)), torch.from_numpy(np.stack(erased))
         packed = pack_texts(itertools.chain(*texts))
-        return Batch(torch.from_numpy(np.stack(pixels)), torch.from_numpy(np.stack(erased)), packed)
+        return Batch(*arrays, packed, None if None in identities else torch.tensor(identities))
 
 
 def locate(cfg: Config, key: str) -> list[Path]:
@@ -245,11 +249,13 @@ def read_training_set(run: common.Run[Config], tokenizer: ClipTokenizer) -> Trai
         paths = dataset_paths.without_test_files(paths, tested, cfg.data)
     run.census.places |= set(map(str, paths))
     indexed = open_shards(run, paths, shards.CAPTION_SUFFIXES)
-    samples = captions.read_training_pairs(paths, indexed, cfg.reid_split != "test", run.census)
+    samples, identities = captions.read_training_pairs(paths, indexed, cfg.reid_split, run.census, cfg.index_folder)
+    if identities is None and (cfg.sdm_weight or cfg.id_weight or cfg.per_identity > 1):
+        print0("sdm_weight, id_weight and per_identity do nothing, as shards have no identities")
     print0(f"train_data: {len(samples)} pairs in {dataset_paths.describe(paths)}")
     source = cfg.prompt_templates or str(CONFIGS / "clip_templates.txt")
     templates = read_templates("prompt_templates", source) if cfg.multi_label else []
-    return TrainingPairs(samples, tokenizer, templates, cfg)
+    return TrainingPairs(samples, tokenizer, templates, cfg, identities)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -482,6 +488,12 @@ class Head(nn.Module):
         self.text = Projector(cfg.text_width, cfg)
         self.logit_scale = nn.Parameter(torch.tensor(math.log(1 / 0.07)))
         self.multi_label_logit_scale: Any = nn.Parameter(self.logit_scale.detach().clone()) if cfg.multi_label else None
+        self.classifier: Any = None  # of identities; only training has one
+
+    def add_classifier(self, identities: int) -> None:
+        self.classifier = nn.Linear(self.image.down.out_features, identities).to(self.logit_scale.device)
+        nn.init.normal_(self.classifier.weight, std=0.001)
+        nn.init.zeros_(self.classifier.bias)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The encoders' features of all pairs -> unit embeddings of the images (N, D) and texts (N, K, D)."""
@@ -544,6 +556,7 @@ def load_model(cfg: Config, checkpoint: Mapping[str, Any], source: object, fresh
         state.setdefault("head.multi_label_logit_scale", model.head.multi_label_logit_scale.detach())
     else:
         state.pop("head.multi_label_logit_scale", None)
+    state = {name: tensor for name, tensor in state.items() if not name.startswith("head.classifier.")}
     common.load_weights(model, state, source, fresh)
     return model
 
@@ -556,35 +569,68 @@ def capped(logit_scale: Tensor) -> Tensor:
     return logit_scale.exp().clamp(max=100)
 
 
-def contrastive_loss(images: Tensor, texts: Tensor, rows: slice) -> Tensor:
+def contrastive_loss(images: Tensor, texts: Tensor, rows: slice, identities: Tensor | None = None) -> Tensor:
     """Images (N, D), times the logit scale, and K texts of each (N, K, D) -> the mean loss of the pairs in `rows`.
 
     For an image it averages the log-probabilities of its K texts, as the authors' code does; the paper sums inside.
+    Other pairs with the same of the `identities` (N) are no negatives.
     """
 
-    def summed(some_images: Tensor, some_texts: Tensor) -> Tensor:
-        to_texts = (some_images @ texts.flatten(0, 1).T).logsumexp(1)
-        to_images = (some_texts @ images.T).logsumexp(2).mean(1)
-        return ((to_texts + to_images) / 2 - (some_images[:, None] * some_texts).sum(2).mean(1)).sum()
+    def summed(some: slice) -> Tensor:
+        to_texts = (images[some] @ texts.flatten(0, 1).T).unflatten(1, texts.shape[:2])  # (n, N, K)
+        to_images = texts[some] @ images.T  # (n, K, N)
+        if identities is not None:
+            places = torch.arange(len(images), device=images.device)
+            is_kin = (identities[some, None] == identities) & (places[some, None] != places)
+            to_texts = to_texts.masked_fill(is_kin[:, :, None], -math.inf)
+            to_images = to_images.masked_fill(is_kin[:, None], -math.inf)
+        totals = to_texts.flatten(1).logsumexp(1) + to_images.logsumexp(2).mean(1)
+        return (totals / 2 - (images[some, None] * texts[some]).sum(2).mean(1)).sum()
 
     # Backward makes each piece's logits again, so memory does not grow with the square of the batch.
-    pieces = zip(images[rows].split(256), texts[rows].split(256), strict=True)
-    sums = [recompute(summed, *piece, use_reentrant=False, preserve_rng_state=False) for piece in pieces]
-    return torch.stack(sums).sum() / max(len(images[rows]), 1)
+    start, stop, _ = rows.indices(len(images))
+    pieces = [slice(first, min(first + 256, stop)) for first in range(start, stop, 256)] or [rows]
+    sums = [recompute(summed, piece, use_reentrant=False, preserve_rng_state=False) for piece in pieces]
+    return torch.stack(sums).sum() / max(stop - start, 1)
+
+
+def sdm_loss(images: Tensor, texts: Tensor, identities: Tensor, rows: slice) -> Tensor:
+    """IRRA's similarity distribution matching, of unit embeddings (N, D): the divergence from the true matches."""
+    matches = (identities[rows, None] == identities).to(images.dtype)
+    log_truth = (matches / matches.sum(1, keepdim=True) + 1e-8).log()
+    similarities = torch.stack([images[rows] @ texts.T, texts[rows] @ images.T])
+    log_shares = (similarities / 0.02).log_softmax(2)
+    return (log_shares.exp() * (log_shares - log_truth)).sum() / max(len(matches), 1)
+
+
+def identity_loss(images: Tensor, texts: Tensor, identities: Tensor, classifier: nn.Module) -> Tensor:
+    """One classifier names the identity from either embedding (n, D)."""
+    logits = classifier(torch.cat([images, texts]))
+    return F.cross_entropy(logits, identities.repeat(2), reduction="sum") / max(len(logits), 1)
 
 
 def compute_losses(
-    outputs: tuple[Tensor, Tensor], batch: Sequence[Batch], model: GroupViT, cfg: Config, rows: slice = slice(None)
+    outputs: tuple[Tensor, Tensor],
+    batch: Sequence[Batch],
+    model: GroupViT,
+    cfg: Config,
+    rows: slice = slice(None),
+    identities: Tensor | None = None,
 ) -> dict[str, Tensor]:
     """`loss` and the parts that sum to it: means over this rank's pairs, which may be none.
 
-    `outputs` are the head's for all N pairs. This rank's are the `rows`, and `batch` has their micro-batches (host).
+    `outputs` and `identities` are of all N pairs. This rank's are the `rows`; `batch` has their micro-batches (host).
     """
     images, texts = outputs
-    losses = {"caption_loss": contrastive_loss(capped(model.head.logit_scale) * images, texts[:, :1], rows)}
+    losses = {"caption_loss": contrastive_loss(capped(model.head.logit_scale) * images, texts[:, :1], rows, identities)}
+    if identities is not None and cfg.sdm_weight:
+        losses["sdm_loss"] = cfg.sdm_weight * sdm_loss(images, texts[:, 0], identities, rows)
+    if identities is not None and cfg.id_weight:  # IRRA classifies CLIP's embeddings, whose length is about 10
+        own = 10 * images[rows], 10 * texts[rows, 0], identities[rows]
+        losses["id_loss"] = cfg.id_weight * identity_loss(*own, model.head.classifier)
     if cfg.multi_label:
         scale = capped(model.head.multi_label_logit_scale)
-        losses["multi_label_loss"] = contrastive_loss(scale * images, texts[:, 1:].contiguous(), rows)
+        losses["multi_label_loss"] = contrastive_loss(scale * images, texts[:, 1:].contiguous(), rows, identities)
     return {"loss": torch.stack(list(losses.values())).sum(), **losses}
 
 
@@ -593,6 +639,7 @@ def compute_losses(
 
 # The scores that are shown; the first of each group earns a best_*.pt.
 HEADLINES = [["top1", "top5", "val_loss"], ["miou"], ["rank1", "rank5", "rank10", "map", "minp"]]
+Scored = tuple[dict[str, float], list[dict[str, Any]]]  # the scores, and the rows for samples.csv
 NEAREST = 5  # classes that are most like the whole image; its groups choose among them
 
 
@@ -602,22 +649,21 @@ def class_logits(model: GroupViT, embeddings: Tensor, classes: Tensor) -> Tensor
         return capped(model.head.logit_scale) * F.normalize(embeddings, dim=-1) @ classes.T
 
 
-def score_classification(run: common.Run[Config], model: GroupViT, test: class_sets.ClassSet) -> dict[str, float]:
+def score_classification(run: common.Run[Config], model: GroupViT, test: class_sets.ClassSet) -> Scored:
     classes = model.embed_classes(test.classes, "class_templates")
-    ranks = []
-    losses = []
+    results = []
     for pixels, labels in run.test_batches(test):
         logits = class_logits(model, model.embed_images(normalise(pixels)), classes)
         order = logits.argsort(dim=1, descending=True, stable=True)  # ImageNet has two names twice, which tie
-        ranks.append((order == labels[:, None]).int().argmax(1))
-        losses.append(F.cross_entropy(logits, labels, reduction="none"))
-    all_ranks = common.gather_rows(ranks)
-    scores = {f"top{k}": 100 * int((all_ranks < k).sum()) / len(all_ranks) for k in (1, 5)}
-    return scores | {"val_loss": common.gather_rows(losses).double().mean().item()}
+        ranks = (order == labels[:, None]).int().argmax(1)
+        results.append(torch.stack([ranks, order[:, 0], F.cross_entropy(logits, labels, reduction="none")], 1))
+    ranks, predicted, losses = common.gather_rows(results).double().T
+    scores = {f"top{k}": 100 * int((ranks < k).sum()) / len(ranks) for k in (1, 5)} | {"val_loss": losses.mean().item()}
+    return scores, sample_tables.of_classes(test.samples, test.classes, predicted.long(), losses)
 
 
 def rank_gallery(similarity: Tensor, query_ids: Tensor, gallery_ids: Tensor) -> Tensor:
-    """For each query, in percent: Rank-1, 5 and 10, AP and INP. Ties keep the gallery's order; no hit scores 0."""
+    """For each query, in percent: Rank-1, 5 and 10, AP and INP; then its first image. Ties keep the gallery's order."""
     order = similarity.argsort(dim=1, descending=True, stable=True)
     queries, ranks = (query_ids[:, None] == gallery_ids).gather(1, order).nonzero().T  # of the hits, from 0
     hits = queries.bincount(minlength=len(similarity))
@@ -625,27 +671,26 @@ def rank_gallery(similarity: Tensor, query_ids: Tensor, gallery_ids: Tensor) -> 
     precision = number / (ranks + 1.0).double()
     parts = [((number == 1) & (ranks < k)).double() for k in (1, 5, 10)]
     parts += [precision / hits[queries], torch.where(number == hits[queries], precision, 0)]
-    return 100 * precision.new_zeros(len(similarity), 5).index_add_(0, queries, torch.stack(parts, dim=1))
+    scores = 100 * precision.new_zeros(len(similarity), 5).index_add_(0, queries, torch.stack(parts, dim=1))
+    return torch.cat([scores, order[:, :1]], 1)
 
 
-def retrieval_scores(queries: Tensor, query_ids: Tensor, gallery: Tensor, gallery_ids: Tensor) -> dict[str, float]:
+def rank_all(queries: Tensor, query_ids: Tensor, gallery: Tensor, gallery_ids: Tensor) -> Tensor:
     """Processes divide the queries, and take a few at a time."""
     at_once = math.ceil(2**22 / len(gallery))
     pieces = zip(common.rank_batches(queries, at_once), common.rank_batches(query_ids, at_once), strict=True)
-    results = [rank_gallery(piece @ gallery.T, ids, gallery_ids) for piece, ids in pieces]
-    means = common.gather_rows(results).mean(0).tolist()
-    return dict(zip(("rank1", "rank5", "rank10", "map", "minp"), means, strict=True))
+    return common.gather_rows(rank_gallery(piece @ gallery.T, ids, gallery_ids) for piece, ids in pieces)
 
 
-def score_retrieval(run: common.Run[Config], model: GroupViT, test: captions.RetrievalSet) -> dict[str, float]:
-    parts: dict[str, list[Tensor]] = {"queries": [], "query_ids": [], "gallery": [], "gallery_ids": []}
-    for pixels, image_ids, texts, text_ids in run.test_batches(test):
-        parts["queries"].append(F.normalize(model.embed_texts(texts)))
-        parts["query_ids"].append(text_ids)
-        parts["gallery"].append(F.normalize(model.embed_images(normalise(pixels))))
-        parts["gallery_ids"].append(image_ids)
+def score_retrieval(run: common.Run[Config], model: GroupViT, test: captions.RetrievalSet) -> Scored:
+    batches = [
+        (F.normalize(model.embed_texts(texts)), text_ids, F.normalize(model.embed_images(normalise(pixels))), image_ids)
+        for pixels, image_ids, texts, text_ids in run.test_batches(test)
+    ]
     with common.full_precision(run.device):
-        return retrieval_scores(**{name: common.gather_rows(rows).to(run.device) for name, rows in parts.items()})
+        results = rank_all(*(common.gather_rows(batch[n] for batch in batches).to(run.device) for n in range(4)))
+    scores = dict(zip(("rank1", "rank5", "rank10", "map", "minp"), results[:, :5].mean(0).tolist(), strict=True))
+    return scores, sample_tables.of_queries(test.samples, best=results[:, 5], precisions=results[:, 3])
 
 
 def scale_for_masks(pixels: Tensor, cfg: Config) -> Tensor:
@@ -724,10 +769,10 @@ def segment(model: GroupViT, pixels: Tensor, classes: Tensor, background: Backgr
 
 
 def count_overlap(predicted: Tensor, truth: Tensor, classes: int) -> Tensor:
-    """Intersection and union (2, C), over the pixels that are not IGNORED."""
+    """(3, C): each class's pixels in both, in the truth and in the prediction, of those that are not IGNORED."""
     pairs = ((truth.long() - masks.IGNORED) * classes + predicted).flatten()
     confusion = pairs.bincount(minlength=(classes + 1) * classes).view(-1, classes)[1:]
-    return torch.stack([confusion.diagonal(), confusion.sum(0) + confusion.sum(1) - confusion.diagonal()])
+    return torch.stack([confusion.diagonal(), confusion.sum(1), confusion.sum(0)])
 
 
 def draw_masks(
@@ -739,25 +784,25 @@ def draw_masks(
     return mask_pictures.draw_panels(pixels[0], groups, labels, classes, width)
 
 
-def score_segmentation(run: common.Run[Config], model: GroupViT, test: masks.MaskSet) -> dict[str, float]:
+def score_segmentation(run: common.Run[Config], model: GroupViT, test: masks.MaskSet) -> Scored:
     classes = model.embed_mask_classes(test.classes)
     background = find_background(model, test.classes, test.dataset)
-    counts = torch.zeros(2, len(test.classes), dtype=torch.int64, device=run.device)
-    has_objects = False
+    counts = []
     pictures: list[Image.Image] = []
     for pixels, (truth,) in run.test_batches(test, size=1):
         predicted = segment(model, pixels, classes, background)
-        counts += count_overlap(predicted, truth, len(test.classes))
-        has_objects = has_objects or bool(truth.max() > 0)
+        counts.append(count_overlap(predicted, truth, len(test.classes))[None])
         if common.is_main_process() and len(pictures) < 4:
             pictures.append(draw_masks(model, pixels, test.classes, [predicted, truth], width=256))
-    require(any(common.gather_objects(has_objects)), "segmentation: the masks hold only 0, and 255, which is ignored")
+    by_image = common.gather_rows(counts)
+    shared, true, painted = by_image.sum(0).double()
+    require(true[1:].any(), "segmentation: the masks hold only 0, and 255, which is ignored")
     if pictures:
         write_image(run.folder.path / "evaluation.png", mask_pictures.stack_rows(pictures))
-    intersection, union = common.gather_rows([counts[None]]).sum(0).double()
-    ious = 100 * intersection / union  # NaN where a class is neither present nor predicted
+    ious = 100 * shared / (true + painted - shared)  # NaN where a class is neither present nor predicted
     names = [f"iou_{name}" for name in test.distinct_names()]
-    return {"miou": ious.nanmean().item()} | dict(zip(names, ious.tolist(), strict=True))
+    scores = {"miou": ious.nanmean().item()} | dict(zip(names, ious.tolist(), strict=True))
+    return scores, sample_tables.of_masks(test, by_image)
 
 
 def read_test_sets(run: common.Run[Config], tokenizer: ClipTokenizer) -> dict[str, Any]:
@@ -767,6 +812,8 @@ def read_test_sets(run: common.Run[Config], tokenizer: ClipTokenizer) -> dict[st
     tests: dict[str, Any] = {}
     for key in ("classification", "segmentation", "retrieval"):
         paths = locate(cfg, key)
+        if key == "retrieval" and not paths and cfg.retrieval == "auto":
+            paths = captions.test_split_of(cfg.train_data, cfg.data, cfg.index_folder)
         if not paths:
             print0(f"{key}: no test set")
             continue
@@ -776,12 +823,10 @@ def read_test_sets(run: common.Run[Config], tokenizer: ClipTokenizer) -> dict[st
             indexed = open_shards(run, paths, shards.CLASS_SUFFIXES)
             tests[key] = class_sets.read_class_set(paths, indexed, cfg.image_size, cfg.class_names, census)
         elif key == "segmentation":
-            tests[key] = masks.read_mask_set(paths[0], cfg.mask_names, census)
+            tests[key] = masks.read_mask_set(paths[0], cfg.mask_names, census, cfg.ignored_value)
         else:
-            default = "val" if run.spec.training else "test"
-            split = default if cfg.reid_split == "auto" else cfg.reid_split
             indexed = open_shards(run, paths, shards.CAPTION_SUFFIXES)
-            samples = captions.read_test_pairs(paths, indexed, split, cfg.reid_split != "test", census)
+            samples = captions.read_test_pairs(paths, indexed, cfg.reid_split, census, cfg.index_folder)
             tests[key] = captions.RetrievalSet(samples, tokenizer, cfg.text_length, cfg.image_size, cfg.person_size)
         print0(f"{key}: {len(tests[key])} images in {dataset_paths.describe(paths)}")
     if cfg.data and cfg.data_path.is_dir():
@@ -792,9 +837,14 @@ def read_test_sets(run: common.Run[Config], tokenizer: ClipTokenizer) -> dict[st
 def evaluate(run: common.Run[Config], model: GroupViT, tests: Mapping[str, Any]) -> dict[str, float]:
     scorers = {"classification": score_classification, "segmentation": score_segmentation, "retrieval": score_retrieval}
     scores: dict[str, float] = {}
+    rows = []
     for key, test in tests.items():
         with run.scoring():
-            scores |= scorers[key](run, model.eval(), test)  # type: ignore[operator]
+            new_scores, new_rows = scorers[key](run, model.eval(), test)  # type: ignore[operator]
+        scores |= new_scores
+        rows += new_rows
+    if common.is_main_process():
+        write_samples(run.folder.path, rows)
     return scores
 
 
@@ -841,12 +891,15 @@ def predict(run: common.Run[Config], args: argparse.Namespace) -> None:
 
 def build_optimizer(model: GroupViT, cfg: Config) -> torch.optim.Optimizer:
     """AdamW. As for the authors, only vectors escape the decay: tables, group tokens and the two scales do not."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    trained = [parameter for name, parameter in named.items() if not name.startswith("head.classifier.")]
     require(trained, "freeze: it leaves nothing to train")
     groups = [
         {"params": [p for p in trained if p.ndim != 1], "weight_decay": cfg.weight_decay},
         {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
     ]
+    if model.head.classifier:
+        groups.append({"params": model.head.classifier.parameters(), "weight_decay": 0.0, "lr": 5 * cfg.lr})
     return torch.optim.AdamW(groups, cfg.lr, fused=True)
 
 
@@ -864,24 +917,12 @@ def build_scheduler(optimizer: torch.optim.Optimizer, order: common.Order, cfg: 
     return LambdaLR(optimizer, lambda step: learning_rate(step, order, cfg) / (cfg.lr or 1))
 
 
-def shuffle_block_size(dataset: TrainingPairs, order: common.Order, cfg: Config) -> int:
-    if cfg.stretch != "auto":
-        return cfg.stretch
+def choose_shuffle(dataset: TrainingPairs, order: common.Order, cfg: Config) -> Callable[..., Any]:
+    if cfg.per_identity > 1 and dataset.identities is not None:
+        return functools.partial(by_identity, dataset.identities, cfg.per_identity)
     has_shards = isinstance(dataset.samples.datasets[0], shards.Shard)
-    return min(max(order.batch_size // 8, 1), 64) if has_shards else 1
-
-
-def shuffle_in_blocks(order: common.Order, steps: range, size: int) -> Iterator[common.BatchKey]:
-    """The steps' batches. Blocks of `size` neighbours are shuffled whole, so that a disk reads each in sequence."""
-    for step in steps:
-        epoch, number = divmod(step, order.steps_per_epoch)
-        if number == 0 or step == steps.start:
-            generator = order.generator(epoch)
-            count = order.samples // size
-            starts = size * np.append(generator.permutation(count), count)  # a partial block comes last
-            shift = generator.randint(order.samples) if size > 1 else 0  # each epoch cuts at other places
-        block, within = np.divmod(number * order.batch_size + np.arange(order.batch_size), size)
-        yield epoch, ((starts[block] + within + shift) % order.samples).tolist()
+    auto = min(max(order.batch_size // 8, 1), 64) if has_shards else 1
+    return functools.partial(InBlocks, order.samples, auto if cfg.stretch == "auto" else cfg.stretch)
 
 
 def train_step(
@@ -914,9 +955,14 @@ def train_step(
             features[-1] = features[-1].detach().requires_grad_(features[-1].requires_grad)
     rank = common.get_rank()
     rows = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
+    identities = None
+    if micro_batches[0].tensors.identities is not None:
+        own = torch.cat([micro.tensors.identities[: micro.size] for micro in micro_batches])
+        identities = common.all_gather(common.to_device(own, updater.device), counts)
     with common.tf32_products(updater.dtype != torch.float32):  # the features are no finer than that
         outputs = model.head(common.all_gather(torch.cat(features), counts))
-        losses = compute_losses(outputs, [micro.tensors for micro in micro_batches if micro.size], model, cfg, rows)
+        batch = [micro.tensors for micro in micro_batches if micro.size]
+        losses = compute_losses(outputs, batch, model, cfg, rows, identities)
         updater.backward(losses["loss"], counts[rank] / sum(counts))
     if features[0].requires_grad:  # unless the encoders are frozen
         for number, micro in enumerate(updater.accumulate(rerun)):
@@ -931,6 +977,8 @@ def train(run: common.Run[Config]) -> None:
 
     dataset = read_training_set(run, model.tokenizer)
     tests = read_test_sets(run, model.tokenizer)
+    if cfg.id_weight and dataset.identities is not None:
+        model.head.add_classifier(int(dataset.identities.max()) + 1)
     order = common.Order(len(dataset), cfg)
     counts = [sum(part.stop - part.start for part in parts) for parts in order.parts_by_rank]
 
@@ -942,7 +990,7 @@ def train(run: common.Run[Config]) -> None:
     extra = {"tokenizer": model.tokenizer.definition, "templates": model.templates}
     checkpoints = common.Checkpoints(run, progress, model, ema, updater, scheduler, extra)  # restores them, if resuming
     log = common.Log(run, progress)
-    keys = shuffle_in_blocks(order, progress.steps_left, shuffle_block_size(dataset, order, cfg))
+    keys = order.batches(progress.steps_left, choose_shuffle(dataset, order, cfg))
     batches = run.training_batches(dataset, keys, order.parts, progress.unreadable)
 
     model.train()
@@ -989,7 +1037,7 @@ def score(run: common.Run[Config]) -> None:
         if names[0] in scores:
             print0("  ".join(f"{name}: {scores[name]:.2f}" for name in names))
     run.folder.write_metrics(scores)
-    print0(f"wrote metrics.json in {run.folder.path}")
+    print0(f"wrote metrics.json and samples.csv in {run.folder.path}")
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1030,9 +1078,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--eval", action="store_true", help="score only; needs no training data")
     mode.add_argument("--predict", type=Path, nargs="+", metavar="PHOTO", help="classify and segment photos or folders")
-    add(
-        "--classes", nargs="+", metavar="NAME", help="for --predict: names or a file; start with background to allow it"
-    )
+    add("--classes", nargs="+", metavar="NAME", help="for --predict: names or a file; the first may be background")
     args = parser.parse_args(argv)
     require(bool(args.predict) == bool(args.classes), "--predict FILE ... and --classes NAME ... go together")
     keys = [opt.partition("=")[0] for opt in args.opts if opt.lower().endswith(".tar")]

@@ -14,7 +14,6 @@ R rows of L tokens and up to E texts; W is a tower's width, H its heads, and D t
 
 import argparse
 import functools
-import itertools
 import math
 import random
 import re
@@ -45,7 +44,7 @@ from formats.library_clips import Library
 from formats.packing import PackedTexts
 from formats.tokenizer import Tokenizer, read_definition, tokenizer_for
 from formats.video_folders import DataFolder, videos_in
-from formats.video_parts import Part, read_parts
+from formats.video_parts import Part, read_parts, score_videos
 from formats.videos import read_frames, resize, spaced_frames
 
 Method = Literal["clip", "vifi", "vifi_image", "vifi_text", "vifi_prompted", "tc_clip"]
@@ -817,18 +816,11 @@ def evaluate(run: common.Run[Config], model: VideoClip, tests: Mapping[str, Vide
 def classify_parts(model: VideoClip, parts: Iterable[Part], classes: Sequence[str]) -> Iterator[list[Part]]:
     """Each video's parts, with their probabilities and features. Batches run across the videos."""
     classify_views = classifier(model, classes)
-    parts = iter(parts)
 
-    def scored() -> Iterator[Part]:
-        while batch := list(itertools.islice(parts, model.cfg.videos_at_once)):
-            if read := [part for part in batch if not part.error]:
-                outputs = classify_views(torch.stack([part.views for part in read]).to(model.logit_scale.device))
-                probabilities, features = (common.require_finite(output).cpu().numpy() for output in outputs)
-                for part, shares, feature in zip(read, probabilities, features, strict=True):
-                    yield part._replace(views=None, probabilities=shares, features=feature)
-            yield from (part for part in batch if part.error)
+    def score_views(views: Tensor) -> Iterator[Tensor]:
+        return map(common.require_finite, classify_views(views.to(model.logit_scale.device)))
 
-    return video_results.whole_videos(scored())
+    return score_videos(parts, score_views, model.cfg.videos_at_once)
 
 
 @torch.no_grad()

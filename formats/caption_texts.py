@@ -1,8 +1,9 @@
 """Texts as GroupViT's authors prepare them: a caption's words, the templates for class names, and tokens."""
 
 import os
+import random
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from formats import packing
@@ -40,6 +41,14 @@ def content_words(caption: str) -> list[str]:
     """Roughly the nouns and verbs of an English text."""
     words = re.findall(r"(?<![\w'’&])[^\W\d_]+(?:-[^\W\d_]+)*(?![\w-]|['’]t)", caption)  # no part of isn't or &amp;
     return [word for word in words if word.lower() not in STOP_WORDS]
+
+
+def make_prompts(caption: str, templates: Sequence[str], count: int) -> list[str]:
+    """Words of the caption, each in a template. The caption fills the slots that are left."""
+    words = content_words(caption)
+    chosen = random.sample(words, min(count, len(words)))
+    prompts = [random.choice(templates).replace("{}", word) for word in chosen]
+    return prompts + [caption] * (count - len(prompts))
 
 
 def load_templates(key: str, value: str, checkpoint: Mapping[str, Any]) -> list[str]:

@@ -1,13 +1,12 @@
-"""Images with captions: tables, COCO's JSON and the lists of person-search (ReID) datasets."""
+"""Images with captions as sets for training and retrieval: their splits, and their identities."""
 
+import contextlib
 import itertools
-import os
-import re
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,101 +14,69 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import ConcatDataset
 
+from formats.caption_files import Row, read_rows
 from formats.caption_texts import pack_texts, tokenize
 from formats.census import Census
-from formats.dataset_paths import describe, is_shard
-from formats.errors import as_user_error, notes, require
-from formats.files import in_either_case, note_left_out
+from formats.dataset_paths import describe, find_dataset, is_shard
+from formats.errors import UserError, notes, require
 from formats.packing import PackedTexts
 from formats.resizing import centre_crop
 from formats.samples import Listed, Record, Sample, record_items
 from formats.shards import Shard, shard_items
-from formats.splits import for_use, split_named
-from formats.text import read_json, read_table
+from formats.splits import for_use
 from formats.tokenizer import ClipTokenizer
 
-COLUMNS = "image|image_name|filepath|file_name|filename|path", "caption|text|comment|title"
-Row = tuple[str, dict[str, str]]  # file:line, and the cells by column
+INDEX_FOLDER = "~/.cache/train_groupvit"
 
 
-def _read_reid(path: Path, entries: list[dict[str, Any]], split: str, hold_out: bool) -> list[Record]:
+def _with_val_people(path: Path, rows: list[Row], split: str) -> list[Row]:
     """ICFG-PEDES has no val split. Every 20th training person is held out, so that no epoch is picked on test data."""
-    held_out = set()
-    if hold_out and split != "test" and all(entry["split"] != "val" for entry in entries):
-        people = sorted({entry["id"] for entry in entries if entry["split"] == "train"})
-        held_out = set(people[::20])
-        if split == "train":
-            advice = "reid_split=test trains on all"
-            notes.warning(f"{path} has no val split, so {len(held_out)} people are held out; {advice}")
-    records = []
-    for entry in entries:
-        is_held_out = entry["split"] == "train" and entry["id"] in held_out
-        if split == ("val" if is_held_out else entry["split"]):
-            image = path.parent / "imgs" / (entry.get("file_path") or entry["img_path"])
-            records.append(Record(str(image), entry["captions"], int(entry["id"])))
-    return records
-
-
-def _with_folder(path: Path, captions: Mapping[str, list[str]], first: Sequence[Path] = ()) -> list[Record]:
-    """Finds the images of the list at `path`: in one of the `first` folders, beside it, or in images/."""
-    require(captions, f"{path}: holds no captions")
-    folders = [*first, path.parent, path.parent / "images", path.parent.parent / "images"]
-    some = list(itertools.islice(captions, 100))
-    present = [folder for folder in folders if any(os.path.isfile(in_either_case(folder / name)) for name in some)]
-    require(present, f"{path}: its images, such as {some[0]}, are not in {folders[0]} or {folders[1]}")
-    return [Record(os.path.join(present[0], name), texts) for name, texts in captions.items()]
-
-
-def _read_coco(path: Path, loaded: Mapping[str, Any]) -> list[Record]:
-    names = {image["id"]: image["file_name"] for image in loaded["images"]}
-    captions = defaultdict(list)
-    for annotation in loaded["annotations"]:
-        captions[names[annotation["image_id"]]].append(annotation["caption"])
-    note_left_out(path, [name for name in names.values() if name not in captions], "having no caption")
-    part = path.stem.removeprefix("captions_")
-    root = path.parent.parent
-    return _with_folder(path, captions, [root / part, root / "images" / part, path.parent / part])
+    held_out = set(sorted({row.person for row in rows if row.split == "train"})[::20])  # type: ignore[type-var]
+    if split == "train":
+        notes.warning(f"{path} has no val split, so {len(held_out)} people are held out; reid_split=test trains on all")
+    return [row._replace(split="val") if row.split == "train" and row.person in held_out else row for row in rows]
 
 
 def _rows_of_split(path: Path, rows: list[Row], split: str) -> list[Row]:
-    """All of them, unless a column `split` divides them."""
-    if not any(cells.get("split") for _, cells in rows):
+    """All of them, unless some have a split."""
+    counts = Counter(row.split for row in rows)
+    if counts.keys() <= {None}:
         return rows
-    parts = defaultdict(list)
-    for source, cells in rows:
-        name = split_named(cells["split"])
-        require(name, f"{source}: split: expected train, val or test, got {cells['split']!r}")
-        parts[name].append((source, cells))
-    chosen = next((parts[name] for name in for_use(split) if name in parts), [])
-    counts = ", ".join(f"{len(part)} for {name}" for name, part in parts.items())
-    require(chosen, f"{path}: its column `split` marks no row for {split}, but {counts}")
-    notes.warning(f"{path}: {len(chosen)} rows serve for {split}; it has {counts}")
-    return chosen
+    chosen = next((name for name in for_use(split) if name in counts), None)
+    listed = ", ".join(f"{count} for {name or 'none'}" for name, count in counts.items())
+    require(chosen, f"{path}: no row is for {split}; it has {listed}")
+    notes.warning(f"{path}: {counts[chosen]} rows serve for {split}; it has {listed}")
+    return [row for row in rows if row.split == chosen]
 
 
-def _read_caption_table(path: Path, split: str) -> list[Record]:
-    rows = read_table(path, *COLUMNS)
-    require(rows is not None, f"{path}: expected a header with the columns image and caption")
-    captions = defaultdict(list)
-    for source, cells in _rows_of_split(path, rows or [], split):
-        require(cells["image"] and cells["caption"], f"{source}: expected an image and a caption")
-        holds_next_row = re.search(r"\n.*\.(jpe?g|png|webp)\b", cells["caption"], re.IGNORECASE)
-        require(not holds_next_row, f"{source}: a quote that is not closed has joined rows up to here")
-        captions[cells["image"].replace("\\", "/")].append(cells["caption"])
-    return _with_folder(path, captions)
-
-
-def read_captions(path: Path, split: str, hold_out: bool) -> list[Record]:
+def read_captions(path: Path, split: str, hold_out: bool, index_folder: str = INDEX_FOLDER) -> list[Record]:
     """A record for each image. With `hold_out`, a ReID list without a val split gets one from its training people."""
-    if path.suffix.lower() != ".json":
-        return _read_caption_table(path, split)
-    loaded = read_json(path)
-    with as_user_error(f"{path}: neither COCO's captions nor a ReID list", KeyError, TypeError, ValueError):
-        records = _read_reid(path, loaded, split, hold_out) if isinstance(loaded, list) else _read_coco(path, loaded)
-    for record in records:
-        is_text = isinstance(record.texts, list) and all(isinstance(text, str) for text in record.texts)
+    rows = read_rows(path, Path(index_folder).expanduser())
+    is_reid = path.suffix.lower() == ".json" and all(row.person is not None for row in rows)
+    if is_reid and hold_out and split != "test" and all(row.split != "val" for row in rows):
+        rows = _with_val_people(path, rows, split)
+    people = {person: number for number, person in enumerate(dict.fromkeys(row.person for row in rows))}
+    records: dict[tuple[str, Any], Record] = {}
+    for image, texts, _, person in _rows_of_split(path, rows, split):
+        is_text = isinstance(texts, list) and all(isinstance(text, str) for text in texts)
         require(is_text, f"{path}: a caption is not text")
-    return records
+        identity = person if is_reid or person is None else people[person]
+        records.setdefault((image, person), Record(image, [], identity)).texts.extend(texts)  # type: ignore[arg-type]
+    return list(records.values())
+
+
+def test_split_of(train_data: str | Sequence[str], data: str, index_folder: str) -> list[Path]:
+    """The training list or folder, if there is just one and it also has rows for val or test."""
+    with contextlib.suppress(UserError):  # scoring needs no training data, and training has reported its faults
+        paths = find_dataset("train_data", train_data, data)
+        if len(paths) == 1 and not is_shard(paths[0]):
+            rows = read_rows(paths[0], Path(index_folder).expanduser())
+            return paths if any(row.split in ("val", "test") for row in rows) else []
+    return []
+
+
+def _root(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
 
 
 def _require_pairs(parts: Sequence[Any], paths: Sequence[Path], split: str) -> ConcatDataset[Sample]:
@@ -118,28 +85,41 @@ def _require_pairs(parts: Sequence[Any], paths: Sequence[Path], split: str) -> C
     return ConcatDataset(parts)
 
 
+class Pairs(NamedTuple):
+    samples: ConcatDataset[Sample]
+    identities: np.ndarray | None  # of each sample, from 0: its person, or else its image. Shards alone have none
+
+
 def read_training_pairs(
-    paths: Sequence[Path], shards: Sequence[Shard], hold_out: bool, census: Census
-) -> ConcatDataset[Sample]:
+    paths: Sequence[Path], shards: Sequence[Shard], reid_split: str, census: Census, index_folder: str
+) -> Pairs:
     """The indexed `shards` among the paths, then the lists. Each caption is a sample."""
     parts: list[Any] = list(shards)
     census.add_training(shard_items(shards))
+    numbers: dict[object, int] = {}
+    identities = []
     for path in sorted({path for path in paths if not is_shard(path)}):
-        records = read_captions(path, "train", hold_out)
-        census.add_training(record_items(path.parent, records))
+        records = read_captions(path, "train", reid_split != "test", index_folder)
+        census.add_training(record_items(_root(path), records))
         parts.append(Listed(Record(image, [text], person) for image, texts, person in records for text in texts))
-    return _require_pairs(parts, paths, "train")
+        for image, texts, person in records:
+            identities += len(texts) * [numbers.setdefault(image if person is None else (path, person), len(numbers))]
+    samples = _require_pairs(parts, paths, "train")
+    of_shards = np.arange(len(numbers), len(numbers) + len(samples) - len(identities)) if identities else []
+    return Pairs(samples, np.concatenate([of_shards, identities]).astype(np.int64) if identities else None)
 
 
 def read_test_pairs(
-    paths: Sequence[Path], shards: Sequence[Shard], split: str, hold_out: bool, census: Census
+    paths: Sequence[Path], shards: Sequence[Shard], reid_split: str, census: Census, index_folder: str
 ) -> ConcatDataset[Sample]:
     """The indexed `shards`, or one list, without what was trained on. Each image is a sample."""
+    usual = "val" if census.training else "test"
+    split = usual if reid_split == "auto" else reid_split
     if shards:
         is_new = census.add_test(shard_items(shards), "retrieval")
         return _require_pairs(list(itertools.compress(shards, is_new)), paths, split)
-    records = read_captions(paths[0], split, hold_out)
-    is_new = census.add_test(record_items(paths[0].parent, records), "retrieval")
+    records = read_captions(paths[0], split, reid_split != "test", index_folder)
+    is_new = census.add_test(record_items(_root(paths[0]), records), "retrieval")
     return _require_pairs([Listed(itertools.compress(records, is_new))], paths, split)
 
 

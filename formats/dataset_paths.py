@@ -6,14 +6,25 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from formats.caption_files import folder_lists
 from formats.errors import notes, preview, require
-from formats.files import is_visible, note_left_out
+from formats.files import is_visible, list_files, note_left_out
 from formats.splits import for_use, splits_among
 
 REID_FILES = "{reid_raw,icfg-pedes,icfg_pedes,data_captions}.json"
 # What each key looks for in a folder, in this order and in any letter case. The first pattern that matches is taken.
 KNOWN_NAMES = {
-    "train_data": [REID_FILES, "{,annotations/}captions_train*.json", "*.tar", "train.?sv", "*.?sv"],
+    "train_data": [
+        REID_FILES,
+        "{,annotations/}captions_train*.json",
+        "*.tar",
+        "train.?sv",
+        "{,annotations/}dataset_*.json",
+        "{,*/}*.token{,.txt}",
+        "captions.txt",
+        "flickr30k_images/results.csv",
+        "*.?sv",
+    ],
     "classification": ["imagenet_shards/*val*.tar", "imagenet/val"],
     "segmentation": [
         "segmentationclasscontext",
@@ -24,6 +35,8 @@ KNOWN_NAMES = {
         "annotations/val2017",
         "stuffthingmaps*/val2017",
         "masks",
+        "{,adechallengedata2016/}annotations/validation",
+        "{,gtfine_trainvaltest/}gtfine/val",
     ],
     "retrieval": [REID_FILES, "{,annotations/}captions_val*.json", "val.?sv"],
 }
@@ -85,8 +98,10 @@ def _resolve(key: str, pattern: str, root: Path, known: Sequence[str]) -> Iterat
             inside = look_in(path, wanted)
             if inside and key != "segmentation":
                 inside = _for_use(inside, "train" if key in ("data", "train_data") else "val", path)
-            is_usable = inside or path.is_file() or key == "classification"  # which takes a folder of class folders
-            require(is_usable, f"{key}: {path} holds none of {', '.join(known)}")
+            if not (inside or path.is_file() or key == "classification"):  # which takes a folder of class folders
+                has_pairs = key != "segmentation" and folder_lists(list_files(path)) is not None
+                others = "" if key == "segmentation" else ", metadata.jsonl, parquet, or images with .txt files"
+                require(has_pairs, f"{key}: {path} holds none of {', '.join(known)}{others}")
             yield from inside or [path]
 
 

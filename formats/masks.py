@@ -1,4 +1,4 @@
-"""Test sets for segmentation: Pascal VOC, Pascal Context, COCO-Object, and a folder of images/ and masks/."""
+"""Test sets for segmentation: Pascal VOC and Context, COCO-Object, ADE20K, Cityscapes, and images/ with masks/."""
 
 import itertools
 import re
@@ -16,13 +16,19 @@ from formats.errors import as_user_error, import_optional, notes, preview, requi
 from formats.files import CONFIGS, in_either_case, list_files, note_left_out
 from formats.images import list_images, open_image, read_image, upright
 from formats.labels import Labels, read_labels
-from formats.text import read_json, read_lines
+from formats.text import read_json, read_lines, read_table
 
 # Labels of pixels that have no class.
 IGNORED = -1
 UNKNOWN = -2
 
 NAME_FILES = ["classes.txt", "class_names.txt", "labels.txt", "labelmap.txt"]
+LAYOUTS = {"segmentationclass": "voc", "val2017": "coco", "masks": "", "validation": "ade", "val": "cityscapes"}
+IMAGE_FOLDERS = {  # from two levels above the masks
+    "coco": ["images/val2017", "val2017"],
+    "ade": ["images/validation"],
+    "cityscapes": ["{,../}{,leftimg8bit_trainvaltest/}leftimg8bit/val"],
+}
 Segments = list[tuple[int, Any]]  # of an image in Context's JSON: (category, run-length code)
 
 
@@ -36,7 +42,7 @@ def without_background(classes: Sequence[str]) -> Sequence[str]:
 
 @dataclass
 class MaskSet:
-    dataset: str  # voc, context, coco, or empty for a user's
+    dataset: str  # voc, context, coco, ade, cityscapes, or empty for a user's
     images: list[Path]
     masks: Sequence[Path | Segments]
     classes: list[str]
@@ -97,7 +103,7 @@ def _find_images(masks: Path, dataset: str) -> list[Path]:
         require(dataset != "voc" or root.name != "VOC2010", f"{root} lacks Context's trainval_merged.json")
         listing = in_either_case(root / "ImageSets" / masks.name.replace("Class", "") / "val.txt")
         return [in_either_case(root / "JPEGImages" / f"{name}.jpg") for _, name in read_lines(listing)]
-    folders = look_in(root.parent, ["images/val2017", "val2017"]) if dataset == "coco" else look_in(root, ["images"])
+    folders = look_in(root.parent, IMAGE_FOLDERS[dataset]) if dataset else look_in(root, ["images"])
     require(folders, f"segmentation: found {masks}, but no folder of its images")
     return list_images(folders[0])
 
@@ -106,26 +112,38 @@ def _find_masks(folder: Path, images: Sequence[Path]) -> list[Path]:
     """Each image's is the picture of the same stem: a PNG if there is one. A JPEG would blur its values."""
     files = sorted(list_files(folder), key=lambda path: path.suffix.lower() == ".png")
     by_stem = {path.stem: path for path in files if path.suffix.lower() in (".png", ".bmp", ".tif", ".tiff", ".gif")}
-    masks = [by_stem.get(image.stem, folder / f"{image.stem}.png") for image in images]
+    stems = (image.stem.replace("_leftImg8bit", "_gtFine_labelIds") for image in images)  # as Cityscapes names them
+    masks = [by_stem.get(stem, folder / f"{stem}.png") for stem in stems]
     note_left_out(folder, sorted(set(files) - set(masks)), "the masks of no test image")
     return masks
 
 
-def _label_table(ids: Sequence[int], dataset: str, is_json: bool) -> np.ndarray:
-    """The label of each value that a mask can hold, given the ids of the classes."""
+def _label_table(ids: Sequence[int], dataset: str, is_json: bool, ignored: int | None) -> np.ndarray:
+    """The label of each value that a mask can hold, given the ids of the classes and any value that is `ignored`."""
     if is_json or dataset == "coco":  # these have more categories than are scored, and the others are background
         labels = np.zeros(2**16, np.int16)
     else:
         labels = np.full(2**16, UNKNOWN, np.int16)
-        labels[255] = IGNORED
-    if is_json or not dataset:
+        labels[{"ade": [0], "cityscapes": [*range(34), 255]}.get(dataset, [255] if ignored is None else [])] = IGNORED
+    if is_json or dataset in ("", "ade", "cityscapes"):
         values = np.array(ids)
     elif dataset == "coco":  # COCO-Stuff stores a category's id less 1, and 255 where there is none
         values = (np.array(ids) - 1) % 256
     else:
         values = np.arange(len(ids))
     labels[values] = np.arange(len(ids))
+    if ignored is not None:
+        labels[ignored] = IGNORED
     return labels
+
+
+def _published_names(root: Path, layout: str) -> Labels:
+    """ADE20K comes with its own, each a list of synonyms."""
+    if layout != "ade":
+        return read_labels(CONFIGS / f"classes/{layout}.txt")
+    path = root.parent / "objectInfo150.txt"
+    rows = read_table(path, "idx", "name") or []
+    return Labels(path, ((source, row["idx"], row["name"].partition(",")[0]) for source, row in rows))
 
 
 def _is_pascals(root: Path, images: Sequence[Path]) -> bool:
@@ -135,11 +153,11 @@ def _is_pascals(root: Path, images: Sequence[Path]) -> bool:
 def _find_names(root: Path, layout: str, mask_names: str, images: Sequence[Path]) -> tuple[str, Labels]:
     """The public dataset that this is, if any, and its classes. Those can be renamed, but not counted otherwise."""
     if layout and mask_names == layout:
-        return layout, read_labels(CONFIGS / f"classes/{layout}.txt")
+        return layout, _published_names(root, layout)
     files = [Path(mask_names).expanduser()] if mask_names else look_in(root, NAME_FILES)
     if not layout:
         return "", read_labels(files[0] if files else root / "classes.txt")
-    published = read_labels(CONFIGS / f"classes/{layout}.txt")
+    published = _published_names(root, layout)
     if not files:
         readings = "give mask_names=FILE for classes of your own, or mask_names=voc for Pascal's"
         require(layout != "voc" or _is_pascals(root, images), f"{root} has VOC's layout, but other images: {readings}")
@@ -151,11 +169,11 @@ def _find_names(root: Path, layout: str, mask_names: str, images: Sequence[Path]
     return layout, Labels(files[0], ((files[0], *pair) for pair in zip(published, names.values(), strict=True)))
 
 
-def read_mask_set(found: Path, mask_names: str, census: Census) -> MaskSet:
+def read_mask_set(found: Path, mask_names: str, census: Census, ignored: int | None = None) -> MaskSet:
     """`found` is the folder of masks, or Context's JSON; its name tells the layout. `mask_names` may be a file."""
     kind = found.name.lower()
     require(found.is_dir() or kind.endswith(".json"), f"segmentation: {found} is a file; expected a dataset's folder")
-    layout = {"segmentationclass": "voc", "val2017": "coco", "masks": ""}.get(kind, "context")
+    layout = LAYOUTS.get(kind, "context")
     root = found.parent
 
     masks: Sequence[Any]
@@ -170,13 +188,16 @@ def read_mask_set(found: Path, mask_names: str, census: Census) -> MaskSet:
     require(images and len({image.stem for image in images}) == len(images), f"{root}: no images, or two of one name")
 
     dataset, names = _find_names(root, layout, mask_names, images)
-    classes = list(names.values())
-    require(without_background(classes) and max(names) < 2**16, f"{names.path}: expected ids from 0 to 65535")
+    require(max(*names, ignored or 0) < 2**16, f"{names.path} and ignored_value: expected ids from 0 to 65535")
     if not dataset:
         values = (np.unique(_read_values(mask)).tolist() for mask in masks if isinstance(mask, Path))
         names.require_no_title(itertools.chain.from_iterable(values))
+    if dataset in ("", "ade", "cityscapes"):
+        names.pop(ignored, None)  # type: ignore[arg-type]
+    classes = list(names.values())
+    require(classes and without_background(classes), f"{names.path}: names no class but the background")
     notes.warning(f"segmentation: {len(classes)} classes from {names.path}: {preview(classes)}")
     is_new = census.add_test(file_items(root, images, [str(classes)] * len(images)), "segmentation")
     images = list(itertools.compress(images, is_new))
     masks = list(itertools.compress(masks, is_new))
-    return MaskSet(dataset, images, masks, classes, _label_table(list(names), dataset, found.is_file()))
+    return MaskSet(dataset, images, masks, classes, _label_table(list(names), dataset, found.is_file(), ignored))

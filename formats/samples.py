@@ -78,8 +78,14 @@ class Listed:
     def __len__(self) -> int:
         return len(self._starts) - 1
 
+    def _record(self, index: int) -> Record:
+        return Record(*json.loads(self._buffer[self._starts[index] : self._starts[index + 1]]))
+
+    def describe(self, index: int) -> tuple[str, list[str]]:
+        return self._record(index)[:2]
+
     def __getitem__(self, index: int) -> Sample:
-        path, texts, identity = json.loads(self._buffer[self._starts[index] : self._starts[index + 1]])
+        path, texts, identity = self._record(index)
         for text in texts:
             require_short(text, path)
         return Sample(Photo(in_either_case(Path(path))), texts, identity)

@@ -125,6 +125,9 @@ class Shard:
     def __getitem__(self, number: int) -> Sample:
         return Sample(Photo(f"{self.path}: sample {number}", self._read(number, "image")), [self.text(number)])
 
+    def describe(self, number: int) -> tuple[str, list[str]]:
+        return f"{self.path}: sample {number}", [self.text(number)]
+
     def label(self) -> str:
         """What tells it from another shard of its name, without reading it all: its length and its first text."""
         with contextlib.suppress(UserError):

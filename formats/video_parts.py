@@ -1,11 +1,13 @@
 """A video of any length as parts of a few seconds, read in one pass."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from formats.errors import UserError, require
@@ -70,3 +72,25 @@ def read_parts(
             yield Part(number, start, end, index == count - 1, crop(frames), _stills(frames, stills[index]))
     except UserError as error:
         yield Part(number, error=str(error))
+
+
+def score_videos(parts: Iterable[Part], score: Callable[[Tensor], Iterable[Tensor]], size: int) -> Iterator[list[Part]]:
+    """Each video's parts, as soon as its last has come; of a broken one, only the error.
+
+    `score` turns the views of `size` parts, of any videos, into their probabilities and features.
+    """
+    parts = iter(parts)
+    waiting = defaultdict(list)
+    while batch := list(itertools.islice(parts, size)):
+        views = [part.views for part in batch if not part.error]
+        outputs = (
+            zip(*(output.cpu().numpy() for output in score(torch.stack(views))), strict=True) if views else iter(())
+        )
+        for part in batch:
+            if part.error:
+                waiting[part.video] = [part]
+            else:
+                probabilities, features = next(outputs)
+                waiting[part.video].append(part._replace(views=None, probabilities=probabilities, features=features))
+            if part.is_last:
+                yield waiting.pop(part.video)

@@ -1,7 +1,6 @@
 """What is written about classified videos: the rows of predictions.json, features, and the mistakes."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,16 +17,6 @@ class Result(NamedTuple):
     video: int
     row: dict[str, Any]
     features: np.ndarray | None = None  # (parts, D)
-
-
-def whole_videos(parts: Iterable[Part]) -> Iterator[list[Part]]:
-    """Each video's parts as soon as the last has come; loaders interleave them. A broken one has only its error."""
-    waiting = defaultdict(list)
-    for part in parts:
-        waiting[part.video].append(part)
-        if part.is_last:
-            collected = waiting.pop(part.video)
-            yield [part] if part.error else collected
 
 
 def mean_probabilities(parts: Sequence[Part]) -> np.ndarray:

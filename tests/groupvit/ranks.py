@@ -13,6 +13,6 @@ if __name__ == "__main__":
     for number, opt in enumerate(sys.argv[2:]):
         for bits in (32, 64):
             with floats_of(bits):
-                found, _ = gradients("micro_batch_size=3", opt)
+                found, _ = gradients("micro_batch_size=3", *opt.split())
             torch.save(found, Path(sys.argv[1], f"{number}_{bits}_{common.get_rank()}.pt"))
     torch.distributed.destroy_process_group()

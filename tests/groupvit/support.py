@@ -45,7 +45,10 @@ def tiny_arguments(data, output, *opts):
 def tiny_model(*opts, device="cpu"):
     torch.manual_seed(0)
     cfg = config(*SIZES, *opts)
-    return groupvit.GroupViT(cfg, 20).to(device).train(), cfg
+    model = groupvit.GroupViT(cfg, 20)
+    if cfg.id_weight:
+        model.head.add_classifier(4)
+    return model.to(device).train(), cfg
 
 
 def random_pairs(count, cfg):
@@ -55,7 +58,8 @@ def random_pairs(count, cfg):
     photos = [Image.fromarray(colours).resize((40, 40)) for colours in cells]
     lengths = np.random.randint(1, 30, (count, 1 + cfg.multi_label))
     texts = [[[18, *np.random.randint(18, size=length).tolist(), 19] for length in row] for row in lengths]
-    return [(*groupvit.augment(photo, cfg), ids) for photo, ids in zip(photos, texts, strict=True)]
+    people = np.arange(count) % 4 if cfg.id_weight else count * [None]
+    return [(*groupvit.augment(photo, cfg), *rest) for photo, *rest in zip(photos, texts, people, strict=True)]
 
 
 def collate(pairs):

@@ -251,8 +251,8 @@ def test_the_demo_learns_all_three_tasks(tmp_path):
         torch.tensor(labels)
         for _, labels in read_mask_set(tmp_path / "data/groupvit_demo/masks", "", Census(tmp_path, {}, False))
     ]
-    intersection, union = sum(groupvit.count_overlap(torch.zeros_like(truth), truth, 7) for truth in truths)
-    assert 100 * (intersection / union).mean() == pytest.approx(10.8, abs=0.05)  # as the demo says
+    shared, true, painted = sum(groupvit.count_overlap(torch.zeros_like(truth), truth, 7) for truth in truths)
+    assert 100 * (shared / (true + painted - shared)).mean() == pytest.approx(10.8, abs=0.05)  # as the demo says
     assert scores["top1"] > 35 and scores["rank1"] > 30 and scores["miou"] > 20
 
 

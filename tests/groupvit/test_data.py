@@ -2,6 +2,7 @@
 
 import codecs
 import collections
+import functools
 import gzip
 import json
 import os
@@ -26,6 +27,7 @@ from formats.errors import UserError
 from formats.masks import IGNORED
 from formats.resizing import resize_like_opencv
 from formats.samples import Photo
+from formats.shuffles import InBlocks
 from formats.text import read_templates
 from formats.tokenizer import ClipTokenizer
 from tests.groupvit.support import CPU, config, picture, write_tar
@@ -184,7 +186,7 @@ def test_what_a_worker_holds_does_not_grow_with_a_shard(tmp_path):
 
 
 def shuffled(order, steps, block):
-    return [indices for _, indices in groupvit.shuffle_in_blocks(order, steps, block)]
+    return [indices for _, indices in order.batches(steps, functools.partial(InBlocks, order.samples, block))]
 
 
 @given(st.integers(2, 300), st.integers(2, 40), st.integers(1, 20), st.integers(0, 9))
@@ -212,7 +214,7 @@ def test_only_shards_are_shuffled_in_blocks_by_default(tmp_path, opts, size):
     tree(tmp_path, {"a.jpg": picture(), "pairs.csv": "image,caption\n" + 28 * "a.jpg,a\n"})
     run = run_on(tmp_path, *opts)
     dataset = groupvit.read_training_set(run, None)
-    assert groupvit.shuffle_block_size(dataset, common.Order(len(dataset), run.cfg), run.cfg) == size
+    assert groupvit.choose_shuffle(dataset, common.Order(len(dataset), run.cfg), run.cfg).args[1] == size
 
 
 def test_a_batch_of_the_recipe_mixes_the_datasets():
@@ -251,8 +253,8 @@ def test_a_quote_in_a_tsv_swallows_no_row(tmp_path):
         ("a.csv", "image,caption\na.jpg,one\na.jpg,", r"a\.csv:3: expected an image and a caption"),
         ("a.csv", "image,caption\nb.jpg,one", "such as b.jpg, are not in"),
         ("a.csv", "image,caption\na.jpg,one", "at least 2"),
-        ("captions_train.json", '{"images": []}', "neither COCO's captions nor a ReID list"),
-        ("reid_raw.json", '[{"split": "train"}]', "neither COCO's captions nor a ReID list"),
+        ("captions_train.json", '{"images": [{}]}', "neither COCO's captions, Karpathy's nor a ReID list"),
+        ("reid_raw.json", '[{"split": "train"}]', "neither COCO's captions, Karpathy's nor a ReID list"),
         ("reid_raw.json", '[{"split": "train", "id": 1, "captions": "ab", "file_path": "a"}]', "not text"),
         ("notes.md", "", "holds none of"),
     ],
@@ -446,7 +448,7 @@ def test_the_augmentations_draws(monkeypatch):
     recorders = {
         name: lambda image, m, name=name: strengths[name].append(m) or image for name in rand_augment.OPERATIONS
     }
-    monkeypatch.setattr(rand_augment, "OPERATIONS", recorders)
+    monkeypatch.setattr(groupvit, "OPERATIONS", recorders)
     common.seed_host(0)
     cfg, image = config("image_size=[64,64]"), Image.linear_gradient("L").rotate(90).convert("RGB")
     pixels, boxes = map(np.array, zip(*(groupvit.augment(image, cfg) for _ in range(3000)), strict=True))
@@ -515,5 +517,5 @@ def test_real_files(tmp_path):
     assert len(in_shard) == 16
     assert set(in_shard) <= set(training_pairs(captions, "train_data=annotations/captions_val2017.json"))
     truths = [torch.tensor(labels) for _, labels in only_test_set(SHARED / "data/voc")]
-    intersection, union = sum(groupvit.count_overlap(torch.zeros_like(truth), truth, 21) for truth in truths)
-    assert 100 * (intersection / union).mean() == pytest.approx(3.457, abs=5e-4)
+    shared, true, painted = sum(groupvit.count_overlap(torch.zeros_like(truth), truth, 21) for truth in truths)
+    assert 100 * (shared / (true + painted - shared)).mean() == pytest.approx(3.457, abs=5e-4)

@@ -49,7 +49,7 @@ def assert_same_gradients(actual, expected):
 def one_pass(*opts):
     """The plain way, written without the script's step or loss."""
     model, cfg = tiny_model(*QUIET, *opts)
-    pixels, erased, packed = collate(random_pairs(11, cfg))
+    pixels, erased, packed, _ = collate(random_pairs(11, cfg))
     images = F.normalize(model.embed_images(groupvit.normalise(pixels, erased)))
     texts = F.normalize(model.embed_texts(packed)).view(11, 4, -1)
     labels = torch.arange(11)
@@ -77,7 +77,13 @@ def test_micro_batches_give_the_gradient_of_one_pass(micro, freeze, bits):
 def test_processes_give_the_gradient_of_one_pass(tmp_path):
     """2 x 1, 2 x 2, and 2 x 6, where one rank has a filler; then with either part of the model frozen."""
     cases = ["micro_batch_size=6", "micro_batch_size=3", "micro_batch_size=1", "freeze=[encoders.*]", "freeze=[head.*]"]
-    launch(*TORCHRUN, "--nproc-per-node=2", "-m", "tests.groupvit.ranks", tmp_path, *cases, cwd=ROOT)
+    people = "id_weight=1 sdm_weight=1"
+    launch(*TORCHRUN, "--nproc-per-node=2", "-m", "tests.groupvit.ranks", tmp_path, *cases, people, cwd=ROOT)
+    with floats_of(64):
+        expected, _ = gradients(*people.split())
+    assert expected["head.classifier.weight"].any()
+    for rank in range(2):
+        assert_same_gradients(torch.load(tmp_path / f"{len(cases)}_64_{rank}.pt"), expected)
     for (number, case), bits, rank in itertools.product(enumerate(cases), (32, 64), range(2)):
         with floats_of(bits):
             assert_same_gradients(torch.load(tmp_path / f"{number}_{bits}_{rank}.pt"), one_pass(case)[0])

@@ -148,14 +148,14 @@ def test_word_by_word_gives_the_tokens_of_the_whole_text(tokenizer, whole_texts,
 
 def test_person_search():
     ids = INPUTS["reid_query_ids"], INPUTS["reid_gallery_ids"]
-    scores = groupvit.retrieval_scores(INPUTS["reid_similarity"], ids[0], torch.eye(40), ids[1])
-    assert list(scores) == ["rank1", "rank5", "rank10", "map", "minp"]
-    check("reid_metrics", list(scores.values()), 1e-3)
+    results = groupvit.rank_all(INPUTS["reid_similarity"], ids[0], torch.eye(40), ids[1])
+    check("reid_metrics", results[:, :5].mean(0).tolist(), 1e-3)
 
 
 def test_miou():
     truth = INPUTS["miou_label"].where(INPUTS["miou_label"] != 255, IGNORED)
-    intersection, union = sum(map(groupvit.count_overlap, INPUTS["miou_prediction"], truth, [7] * 3))
+    intersection, true, painted = sum(map(groupvit.count_overlap, INPUTS["miou_prediction"], truth, [7] * 3))
+    union = true + painted - intersection
     check("miou_per_class", intersection / union, 1e-6)
     check("miou", (intersection / union).nanmean(), 1e-6)
 
