@@ -64,6 +64,8 @@ class Config(common.RunConfig):
     ema_half_life: float = 10_000  # in faces; shorten it for short runs
     sync_bn: bool = True  # share BatchNorm statistics between GPUs
     augment: bool = True  # flip, jitter, occlusion, blur, gamma, noise and grey
+    rotation: Amount = 18.0  # the jitter's standard deviation, in degrees
+    distortion: Amount = 1.0  # factor on the chances of the last five
 
     # The loss
     loss: Literal["star_v2", "star_v1", "smoothl1", "wing", "l1", "l2"] = "star_v2"  # or star_v1, or a plain distance
@@ -84,6 +86,7 @@ class Config(common.RunConfig):
     # The crops
     crop: Literal["points", "box", "picture"] = "points"  # around the true points, the labelled box or the picture
     margin: Amount = 0.0  # share by which the crop's side exceeds that square's
+    flip_test: bool = False  # score and predict with the mean of the crop and its mirror image, if there are flip_pairs
     detector: str = "none"  # for --predict: none, or YuNet as a hub id or an ONNX file
 
     # The landmark scheme; each dataset's config sets it
@@ -106,7 +109,7 @@ class Config(common.RunConfig):
         return self.backbone
 
     def free_keys(self) -> set[str]:
-        return super().free_keys() | {"detector"}
+        return super().free_keys() | {"detector", "flip_test"}
 
     def __post_init__(self) -> None:
         require(self.ema_half_life >= 1, f"ema_half_life: expected at least 1, got {self.ema_half_life}")
@@ -167,27 +170,27 @@ def mirror_order(cfg: Config) -> list[int]:
     return [partner.get(index, index) for index in range(cfg.points)]
 
 
-def distort_colours(pixels: np.ndarray) -> np.ndarray:
+def distort_colours(pixels: np.ndarray, chance: float = 1) -> np.ndarray:
     """Occlude, blur, gamma, noise and grey, each by chance. (S, S, 3) uint8, RGB."""
     size = len(pixels)
     crop = Image.fromarray(pixels)
-    if random.random() < 0.4:
+    if random.random() < 0.4 * chance:
         tall = random.uniform(0.2, 0.8)
         wide = tall + random.uniform(-0.2, 0.2)
         dx, dy = (int(size / 2 * extent) // 2 for extent in (wide, tall))
         x, y = (int((size - 1) * random.random()) for _ in range(2))
         crop.paste(0, (x - dx, y - dy, x + dx + 1, y + dy + 1))
-    if random.random() < 0.3 and (width := int(random.uniform(0, size / 20))) > 1:
+    if random.random() < 0.3 * chance and (width := int(random.uniform(0, size / 20))) > 1:
         # An even width stays centred, with half weight at both ends; the authors' moves the face by half a pixel.
         padded = Image.fromarray(np.pad(np.asarray(crop), ((width, width), (width, width), (0, 0)), "reflect"))
         crop = padded.filter(ImageFilter.BoxBlur((width - 1) / 2)).crop((width, width, size + width, size + width))
-    if random.random() < 0.2:
+    if random.random() < 0.2 * chance:
         gamma = random.uniform(0.25, 1) if random.random() < 0.5 else random.uniform(1, 4)
         crop = crop.point(3 * [int(255 * (value / 255) ** gamma) for value in range(256)])
-    if random.random() < 0.2:
+    if random.random() < 0.2 * chance:
         noise = Image.frombytes("RGB", crop.size, random.randbytes(pixels.size))
         crop = Image.blend(crop, noise, random.uniform(0, 0.5))
-    if random.random() < 0.2:
+    if random.random() < 0.2 * chance:
         crop = crop.convert("L").convert("RGB")
     return np.array(crop)
 
@@ -221,14 +224,14 @@ class FaceCrops(torch.utils.data.Dataset):
         if self.augment:
             flip = random.random() < 0.5 and bool(self.cfg.flip_pairs)
             shift = random.gauss(0, 0.05), random.gauss(0, 0.05)
-            angle = math.radians(random.gauss(0, 18))
+            angle = math.radians(random.gauss(0, self.cfg.rotation))
             zoom = random.gauss(1, 0.1)
             matrix = crop_matrix(box, size, flip, shift, angle, zoom)
             if flip:
                 points = points[mirror_order(self.cfg)]
         crop = warp(face.photo(), matrix, size)
         if self.augment:
-            crop = distort_colours(crop)
+            crop = distort_colours(crop, self.cfg.distortion)
         return Batch(torch.from_numpy(crop), torch.from_numpy(move_points(points, matrix)).float())
 
 
@@ -730,9 +733,12 @@ def summarise(errors: np.ndarray, threshold: float) -> dict[str, float]:
 
 
 @torch.no_grad()
-def locate(model: nn.Module, crops: Tensor) -> tuple[Tensor, Tensor]:
+def locate(model: Network, crops: Tensor) -> tuple[Tensor, Tensor]:
     """Landmarks (B, P, 2) and their covariances (B, P, 2, 2), in label units."""
-    return map_moments(model.eval()(network_input(crops))[-1]["fused"])
+    maps = model.eval()(network_input(crops))[-1]["fused"]
+    if model.cfg.flip_test and model.cfg.flip_pairs:
+        maps = maps + model(network_input(crops.flip(2)))[-1]["fused"][:, mirror_order(model.cfg)].flip(3)
+    return map_moments(maps)
 
 
 def in_photo(labels: Tensor, boxes: np.ndarray) -> np.ndarray:
