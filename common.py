@@ -125,6 +125,10 @@ class RunConfig:
         """Those that name a dataset's files."""
         return set()
 
+    def keys_from_weights(self) -> set[str]:
+        """Those that training too takes from our checkpoint."""
+        return set()
+
     def default_weights(self) -> str:
         """What training starts from without --weights, if anything."""
         return ""
@@ -1022,6 +1026,47 @@ class Updater:
             self.scaler.load_state_dict(state["scaler"])
 
 
+class Adamax(torch.optim.Adamax):
+    """PyTorch's has no fused kernel, so the host would wait to see whether a step is skipped. Here the device sees."""
+
+    _step_supports_amp_scaling = True
+    found_inf = torch.zeros(())  # the Updater sets it to 1 for a step that is to change nothing
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
+                self.update(parameters, group)
+
+    def update(self, parameters: list[Any], group: Mapping[str, Any]) -> None:
+        states = [self.state[parameter] for parameter in parameters]
+        for parameter, state in zip(parameters, states, strict=True):
+            if not state:
+                state.update(exp_avg=torch.zeros_like(parameter), exp_inf=torch.zeros_like(parameter))
+        means = [state["exp_avg"] for state in states]
+        peaks = [state["exp_inf"] for state in states]
+        flat = nn.utils.parameters_to_vector(parameter.grad for parameter in parameters)
+        gradients = [
+            part.view_as(mean) for part, mean in zip(flat.split([m.numel() for m in means]), means, strict=True)
+        ]
+        if group["weight_decay"]:
+            torch._foreach_add_(gradients, parameters, alpha=group["weight_decay"])
+        taken = 1 - self.found_inf.to(flat.device)  # a skipped step has no gradient, decays of 1 and a rate of 0
+        flat.masked_fill_(taken == 0, 0)
+        beta1, beta2 = group["betas"]
+        torch._foreach_mul_(means, beta1**taken)
+        torch._foreach_add_(means, gradients, alpha=1 - beta1)
+        flat.abs_().add_(group["eps"])
+        torch._foreach_mul_(peaks, beta2**taken)
+        torch._foreach_maximum_(peaks, gradients)
+        count = states[0].get("step", 0) + taken  # one for the whole group
+        for state in states:
+            state["step"] = count
+        updates = torch._foreach_div(means, peaks)
+        torch._foreach_mul_(updates, group["lr"] * taken / (1 - beta1 ** count.clamp(min=1)))
+        torch._foreach_sub_(parameters, updates)
+
+
 class EMA(typing.Generic[ModuleT]):
     """An exponential moving average of a model's weights and float buffers, in `module`. Counters are copied."""
 
@@ -1156,6 +1201,8 @@ def spec_for(
     dropped = LAUNCH_KEYS if resuming else LAUNCH_KEYS | {"fresh"}  # what started anew then has been trained since
     saved = {key: value for key, value in saved.items() if key not in dropped}
     cfg = load_config(schema, config, opts, saved, inherited=() if training or unknown else schema.model_keys())
+    if training and saved and config and not unknown and cfg.keys_from_weights():
+        cfg = load_config(schema, config, opts, saved, inherited=cfg.keys_from_weights())
     if resuming and not any(opt.startswith("keep=") for opt in opts):  # or forgetting it would delete checkpoints
         cfg.keep = max(cfg.keep, saved["keep"])
     return Spec(cfg, path, checkpoint, training, resuming, checkpoint.get("started_from") if resuming else None)

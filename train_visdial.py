@@ -16,7 +16,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -25,18 +25,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
-from torch.utils.data import default_collate
 
 import common
-from common import Amount, BelowOne, Count, print0
+from common import Amount, BelowOne, Count, Whole, print0
 from formats import dialog_ranks, visdial_weights, words
-from formats.buckets import Texts, bucket_texts, distinct_rows, join, trim, with_marks
+from formats.buckets import Texts, bucket_texts, distinct_rows
 from formats.census import Census
-from formats.checkpoints import is_ours
+from formats.checkpoints import is_ours, read_checkpoint
 from formats.config import describe_keys
-from formats.dialogs import Cache, Split, dialog_files, find_dialogs, read_labelled
+from formats.dialog_turns import Dialogs, Layout, Turn
+from formats.dialogs import Cache, Split, dialog_files, find_dialogs, is_own, named_file, read_labelled
 from formats.errors import UserError, require
-from formats.words import END, PAD, UNKNOWN, WORD_COUNTS
+from formats.question_types import mark_usual_answers
+from formats.words import END, PAD, START, UNKNOWN, WORD_COUNTS
 
 
 @dataclass
@@ -51,24 +52,32 @@ class Config(common.RunConfig):
     milestones: list[float] = field(default_factory=lambda: [5.0, 7.0, 9.0])  # epochs at which the rate falls
     gamma: Amount = 0.4  # by this factor
     step_per: Literal["auto", "round", "dialog"] = "auto"  # 10 steps a batch, or 1; auto: dialog for lf and rva
-    loss: Literal["ce", "r0", "r1", "r2", "r3", "r4"] = "ce"  # r0 to r4 are stage 2, on the dense annotations
-    ce_weight: Amount = 1  # of the true answer's cross-entropy within r0 to r4; it protects MRR
+    min_epoch: Whole = 0  # dialogs; an epoch repeats a smaller training set until it has so many
+    loss: Literal["ce", "qt", "r0", "r1", "r2", "r3", "r4"] = "ce"  # P2: question types, or r0 to r4 on dense labels
+    ce_weight: Amount = 1  # of the true answer's cross-entropy within those; it protects MRR
     ema_decay: BelowOne = 0.999  # with ema=true, which no published recipe has
 
     # The model
     encoder: Literal["lf", "lf_enhanced", "hciae", "coatt", "rva"] = "lf_enhanced"  # lf_enhanced is the paper's LF
     p1: bool | Literal["auto"] = "auto"  # principle 1: no direct way from history to answer; auto: on, but lf has none
     decoder: Literal["disc", "gen"] = "disc"  # score an option by its state, or by its likelihood
+    dictionary: Literal["none", "alone", "added"] = "none"  # the hidden dictionary scores by itself, or adds a tenth
     embedding_size: Count = 300  # of a word
     hidden_size: Count = 512  # of the LSTMs and the attention
     layers: Count = 2  # of each LSTM
-    feature_size: Count = 2048  # of a region
+    feature_size: Whole = 2048  # of a region; 0: as in the file
+    feature_norm: Literal["regions", "training_set"] = "regions"  # over which each channel is normalised
     dropout: BelowOne = 0.4  # between an LSTM's layers; also the only rate of lf and gen
     dropout_fc: BelowOne = 0.25  # everywhere else
     glove: str = "auto"  # first embedding: GloVe's text file, glove.npy, or none; auto: what `data` holds, else none
 
     # The data
     train_split: Literal["train", "val", "trainval"] = "train"  # the dialogs to train on; val is the one scored
+    train_json: str = ""  # by default visdial_1.0_train.json or train.jsonl in `data`
+    val_json: str = ""  # the same; without one, training scores nothing
+    train_dense_json: str = ""  # by default beside the dialogs, under its official name
+    val_dense_json: str = ""  # the same
+    options: Count = 100  # of each round in a .jsonl file, drawn from its answers
     features: str = "features_faster_rcnn_x101_{split}.h5"  # their files, in `data`
     in_memory: bool = False  # read all features at the start; train's take 36 GB in each training process
     overfit: bool = False  # use only the first 5 dialogs of each split, and score the trained ones too
@@ -80,19 +89,42 @@ class Config(common.RunConfig):
         require(2 <= self.max_length <= 200, f"max_length: expected 2 to 200, got {self.max_length}")
         self.p1 = self.encoder != "lf" if self.p1 == "auto" else self.p1
         require(not (self.p1 and self.encoder == "lf"), "p1: lf has no such version; lf_enhanced is the paper's LF")
-        require(not (self.dense and self.decoder == "gen"), f"loss: {self.loss} needs decoder=disc")
+        require(self.loss == "ce" or self.decoder == "disc", f"loss: {self.loss} needs decoder=disc")
+        fits = self.dictionary == "none" or (self.decoder == "disc" and self.encoder != "lf")
+        require(fits, "dictionary: needs decoder=disc, and another encoder than lf, which joins the history")
 
     @staticmethod
     def model_keys() -> set[str]:
         sizes = {"embedding_size", "hidden_size", "layers", "feature_size"}
-        return {"encoder", "p1", "decoder", "min_count", "max_length", *sizes}
+        return {"encoder", "p1", "decoder", "dictionary", "feature_norm", "min_count", "max_length", *sizes}
+
+    @staticmethod
+    def data_keys() -> set[str]:
+        return {"train_json", "val_json", "train_dense_json", "val_dense_json"}
+
+    def keys_from_weights(self) -> set[str]:
+        return self.model_keys() - {"dictionary"} if self.loss != "ce" and not self.fresh else set()
 
     def free_keys(self) -> set[str]:
         return super().free_keys() | {"glove", "in_memory", "cache_folder"}
 
     @property
     def dense(self) -> bool:
-        return self.loss != "ce"
+        return self.loss.startswith("r")
+
+    @property
+    def layout(self) -> Layout:
+        by_round = self.step_per == "round" or (self.step_per == "auto" and self.encoder not in ("lf", "rva"))
+        return Layout(
+            max_length=self.max_length,
+            writes_answers=self.decoder == "gen",
+            joins_history=self.encoder == "lf",
+            reads_all_questions=self.encoder == "rva",
+            steps_by_round=by_round and not self.dense,
+            dense=self.dense,
+            by_question_type=self.loss == "qt",
+            normalises_over_regions=self.feature_norm == "regions",
+        )
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -111,139 +143,29 @@ def shared_cache(path: Path, cfg: Config) -> Cache:
 
 def read_split(cfg: Config, name: str, annotated_only: bool = False, tested_by: Census | None = None) -> Split:
     """As a test set, it lacks the dialogs that were trained on."""
-    path = find_dialogs(cfg.require_data(), name)
-    if cfg.overfit:
-        split = read_labelled(path, name, annotated_only, limit=5)
-    else:
-        split = read_labelled(path, name, annotated_only, cache=shared_cache(path, cfg))
+    given = cfg.train_json if name == "train" else cfg.val_json
+    path = find_dialogs(cfg.data_path if given else cfg.require_data(), name, given)
+    if not path:
+        raise UserError(f"data: {cfg.data} holds no visdial_1.0_{name}.json or {name}.jsonl; or give {name}_json")
+    dense = named_file(f"{name}_dense_json", getattr(cfg, f"{name}_dense_json"), cfg.data_path)
+    cache = None if cfg.overfit else shared_cache(path, cfg)
+    split = read_labelled(path, name, annotated_only, cache, 5 if cfg.overfit else None, dense)
     if tested_by:
         split.keep(tested_by.add_test(split.items(), path, by_protocol="val" in cfg.train_split))
+    return made_ready(split, cfg, needs_options=bool(tested_by) or cfg.overfit or cfg.decoder == "disc")
+
+
+def made_ready(split: Split, cfg: Config, needs_options: bool = True) -> Split:
+    if is_own(split.path) and needs_options:
+        split.draw_options(cfg.options, cfg.seed)
+        print0(f"{split.path}: {len(split)} dialogs; each round has {split.options.shape[2]} options from its answers")
     split.open_features(cfg.features, cfg.data_path, cfg.feature_size, cfg.in_memory)
     return split
-
-
-def normalise(regions: Tensor, source: str) -> Tensor:
-    """(P, D). The authors normalise each channel over the regions, not each region; their checkpoints need that."""
-    norms = regions.square().sum(0 if len(regions) > 1 else 1).sqrt()
-    require(norms.isfinite().all(), f"{source}: its features are not finite")
-    return regions / norms.clamp(min=1e-12)
-
-
-class Turn(NamedTuple):
-    """The texts and labels of the rounds that one pass of the model answers."""
-
-    asked: Tensor  # (B, R) the rounds, from 0
-    questions: Tensor  # (B, R, L); for rva all rounds so far, (B, K, L)
-    caption: Tensor  # (B, 1, L)
-    history: Texts  # (B, K) the caption, then each question with its answer; for lf, joined up to each round, (B, R)
-    answers: Texts | None  # the distinct options, unless they have been encoded beforehand
-    options: Tensor  # (B, R, O) rows of those answers
-    truth: Tensor  # (B, R) the true answer among the options
-    relevance: Tensor  # (B, O) in stage 2
-    terms: int  # of which the loss is the mean: rounds, or gen's tokens
 
 
 class Batch(NamedTuple):
     regions: Tensor  # (B, P, D)
     turn: Turn
-
-
-class Dialogs(torch.utils.data.Dataset):
-    """Splits in the words of a vocabulary. The loader gives a batch's regions once, and a Turn for each step on it."""
-
-    def __init__(self, splits: Sequence[Split], vocabulary: Sequence[str], cfg: Config, training: bool) -> None:
-        self.splits = splits
-        self.cfg = cfg
-        self.training = training
-        shapes = {(split.options.shape[1:], split.features.shape) for split in splits}
-        require(len(shapes) == 1, "train_split: the splits differ in their numbers of rounds, options or regions")
-        ids = {word: number for number, word in enumerate(vocabulary)}
-        self.word_ids = {split: np.array([ids.get(word, UNKNOWN) for word in split.words]) for split in splits}
-        self.rounds = max(int(split.is_asked.sum(1).max()) for split in splits)
-        by_round = cfg.step_per == "round" or (cfg.step_per == "auto" and cfg.encoder not in ("lf", "rva"))
-        self.steps_per_batch = self.rounds if training and by_round and not cfg.dense else 1
-        if training and cfg.decoder == "gen":
-            for split in splits:
-                split.require_all(split.answers >= 0, "its answer")
-
-    def __len__(self) -> int:
-        return sum(map(len, self.splits))
-
-    def tokens(self, split: Split, texts: np.ndarray, length: int | None = None) -> np.ndarray:
-        return split.tokens(texts, self.word_ids[split], length or self.cfg.max_length)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, dict[str, np.ndarray]]:
-        for split in self.splits:
-            if index < len(split):
-                break
-            index -= len(split)
-        regions = normalise(split.features[index], split.features.source(index))
-        if self.training:  # the starter's extractor leaves zeros where it fails
-            require(regions.any(), f"{split.features.source(index)}: its features are all zero")
-        # A dialog with fewer rounds to rank than others is filled up with rounds that have no options.
-        asked = np.argsort(~split.is_asked[index], kind="stable")[: self.rounds]
-        relevance = np.zeros(0, np.float32)
-        if self.training and self.cfg.dense:
-            asked = np.array([split.dense[index].round])
-            relevance = split.dense[index].relevance
-        options = split.options[index, asked]
-        if self.cfg.decoder == "gen":
-            options = with_marks(self.tokens(split, split.answers[index, asked, None] if self.training else options))
-        elif self.training:
-            options = self.tokens(split, options)
-        return regions, {
-            "asked": asked,
-            "questions": self.tokens(split, split.questions[index]),
-            "answers": self.tokens(split, split.answers[index]),
-            "caption": self.tokens(split, split.captions[index, None], 2 * self.cfg.max_length),
-            "options": options,
-            "truth": split.truth[index, asked],
-            "relevance": relevance,
-        }
-
-    def collate(self, samples: Sequence[tuple[Tensor, dict[str, np.ndarray]]]) -> tuple[Tensor, list[Turn]]:
-        regions, dialogs = zip(*samples, strict=True)
-        arrays = {key: np.stack([dialog[key] for dialog in dialogs]) for key in dialogs[0]}
-        questions = arrays["questions"][:, :-1]
-        answers = arrays["answers"][:, :-1]
-        if self.cfg.decoder == "gen":
-            answers = with_marks(answers)
-        pairs = join(questions, answers[..., :-1], np.where(questions[..., :1] == PAD, PAD, END))
-        arrays["history"] = np.concatenate([arrays["caption"], pairs], axis=1)  # (B, T, 2L)
-        steps = np.array_split(np.arange(arrays["asked"].shape[1]), self.steps_per_batch)
-        return default_collate(list(regions)), [self.make_turn(arrays, columns) for columns in steps]
-
-    def make_turn(self, arrays: Mapping[str, np.ndarray], columns: np.ndarray) -> Turn:
-        asked = arrays["asked"][:, columns]
-        questions = arrays["questions"][:, : asked.max() + 1]
-        history = arrays["history"][:, : asked.max() + 1]
-        caption = arrays["caption"]
-        visible = np.arange(history.shape[1])[:, None] <= asked[:, :, None, None]  # (B, R, K, 1)
-        if self.cfg.encoder != "rva":  # it reads all rounds so far, and its BatchNorm counts their padding
-            questions = trim(np.take_along_axis(questions, asked[:, :, None], axis=1))
-            caption = trim(caption)
-            history = np.where(visible.any(1), history, PAD)
-        if self.cfg.encoder == "lf":
-            history = join(np.where(visible, history[:, None], PAD).reshape(*asked.shape, -1))
-        options = arrays["options"][:, columns]
-        answers = None
-        terms = asked.size
-        if self.cfg.decoder == "gen":  # each round starts from another state, so rounds share no answers
-            answers = bucket_texts(options, groups=np.arange(asked.size).reshape(*asked.shape, 1))
-            terms = int(np.count_nonzero(options[..., 1:] != PAD))
-        elif self.training:
-            answers = bucket_texts(options)
-        return Turn(
-            asked=torch.from_numpy(asked),
-            questions=torch.from_numpy(questions.astype(np.int64)),
-            caption=torch.from_numpy(caption.astype(np.int64)),
-            history=bucket_texts(history),
-            answers=answers,
-            options=answers.rows if answers else torch.from_numpy(options).long(),
-            truth=torch.from_numpy(arrays["truth"][:, columns]).long(),
-            relevance=torch.from_numpy(arrays["relevance"]),
-            terms=terms,
-        )
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -623,8 +545,7 @@ class Discriminative(nn.Module):
         super().__init__()
         self.rnn = TextLSTM(cfg)
 
-    def forward(self, embed: nn.Embedding, encoded: Tensor, turn: Turn, answer_states: Tensor) -> Tensor:
-        options = self.rnn.summarise(embed, turn.answers) if turn.answers else take(answer_states, turn.options)
+    def forward(self, encoded: Tensor, options: Tensor) -> Tensor:
         # Not a matrix product, whose rounding may differ between rows: equal options must tie.
         return (options * encoded.float()[:, :, None]).sum(-1)
 
@@ -640,7 +561,7 @@ class Generative(nn.Module):
         self.dropout = nn.Dropout(cfg.dropout)
         self.words = nn.Linear(cfg.hidden_size, vocabulary_size)
 
-    def forward(self, embed: nn.Embedding, encoded: Tensor, turn: Turn, _: Tensor | None) -> Tensor:
+    def forward(self, embed: nn.Embedding, encoded: Tensor, turn: Turn) -> Tensor:
         assert turn.answers
         weights = self.rnn.cast_weights()
         log_likelihoods = []
@@ -657,28 +578,100 @@ class Generative(nn.Module):
         return take(torch.cat(log_likelihoods), turn.options)
 
 
+class Dictionary(nn.Module):
+    """P2's hidden dictionary: an option's prior, from the history alone. It sees neither question nor image."""
+
+    ENTRIES = 100
+
+    def __init__(self, cfg: Config, vocabulary_size: int) -> None:
+        super().__init__()
+        H = cfg.hidden_size
+        self.embed = nn.Embedding(vocabulary_size, cfg.embedding_size, padding_idx=PAD)
+        self.history_rnn = TextLSTM(cfg)
+        self.option_rnn = TextLSTM(cfg)
+        self.entries = nn.Parameter(0.1 * torch.randn(self.ENTRIES, H))
+        self.key = Linear(2 * H, H)
+        self.dropout = nn.Dropout(cfg.dropout_fc)
+        self.entry_keys = Linear(H, H)
+        self.head = Linear(H, 1, cfg.dropout_fc)
+
+    def forward(self, turn: Turn, options: Tensor) -> Tensor:
+        """The options' states (B, R, O, H) -> their scores."""
+        entries = self.history_rnn.summarise(self.embed, turn.history)[:, None]
+        history = attend(options.new_zeros(seen(turn).shape), entries, seen(turn))  # the mean of those seen
+        keys = self.dropout(self.key(cat(history[:, :, None].expand_as(options), options)))
+        entry_keys = self.entry_keys(self.entries)
+        # Round by round, as each holds (B, O, entries, H).
+        logits = torch.stack([self.head((key[:, :, None] + entry_keys).tanh_()) for key in keys.unbind(1)], 1)
+        return (options * (logits.squeeze(-1).float().softmax(-1) @ self.entries)).sum(-1)
+
+
 class VisDial(nn.Module):
+    backbone: Mapping[str, str] = {}  # of its features, if tools.features made them
+
     def __init__(self, cfg: Config, vocabulary: Sequence[str]) -> None:
         super().__init__()
         self.cfg = cfg
         self.vocabulary = list(vocabulary)
-        self.embed = nn.Embedding(len(vocabulary), cfg.embedding_size, padding_idx=PAD)
-        self.encoder = ENCODERS[cfg.encoder](cfg)
-        self.decoder = Generative(cfg, len(vocabulary)) if cfg.decoder == "gen" else Discriminative(cfg)
+        if cfg.dictionary != "alone":
+            self.embed = nn.Embedding(len(vocabulary), cfg.embedding_size, padding_idx=PAD)
+            self.encoder = ENCODERS[cfg.encoder](cfg)
+            self.decoder = Generative(cfg, len(vocabulary)) if cfg.decoder == "gen" else Discriminative(cfg)
+        if cfg.dictionary != "none":
+            self.dictionary = Dictionary(cfg, len(vocabulary))
+        if cfg.feature_norm == "training_set":
+            self.feature_mean = nn.Buffer(torch.zeros(cfg.feature_size))
+            self.feature_std = nn.Buffer(torch.ones(cfg.feature_size))
 
-    def forward(self, regions: Tensor, turn: Turn, answer_states: Tensor | None = None) -> Tensor:
-        """The options' scores (B, R, O), in fp32."""
+    def encode(self, regions: Tensor, turn: Turn) -> Tensor:
+        if self.cfg.feature_norm == "training_set":
+            regions = (regions - self.feature_mean) / (3 * self.feature_std)  # at 1, they would drown the question
         regions = to_autocast_dtype(regions)  # once, and not in each layer that reads them
-        return self.decoder(self.embed, self.encoder(self.embed, regions[:, None], turn), turn, answer_states)
+        return self.encoder(self.embed, regions[:, None], turn)
+
+    def encode_answers(self, answers: Texts) -> Tensor:
+        """(..., H) for `disc`, and then as many for the dictionary."""
+        states = [] if self.cfg.dictionary == "alone" else [self.decoder.rnn.summarise(self.embed, answers)]
+        if self.cfg.dictionary != "none":
+            states.append(self.dictionary.option_rnn.summarise(self.dictionary.embed, answers))
+        return cat(*states) if len(states) > 1 else states[0]
+
+    def forward(self, regions: Tensor, turn: Turn, answer_states: Any = None) -> Tensor:
+        """The options' scores (B, R, O), in fp32. In scoring, `turn.options` are rows of the `answer_states`."""
+        if self.cfg.decoder == "gen":
+            return self.decoder(self.embed, self.encode(regions, turn), turn)
+        encoded = None if self.cfg.dictionary == "alone" else self.encode(regions, turn)
+        options = self.encode_answers(turn.answers) if turn.answers else take(answer_states, turn.options)
+        if self.cfg.dictionary == "none":
+            return self.decoder(encoded, options)
+        prior = self.dictionary(turn, options[..., -self.cfg.hidden_size :])
+        return prior if encoded is None else self.decoder(encoded, options[..., : self.cfg.hidden_size]) + 0.1 * prior
+
+    def write(self, regions: Tensor, turn: Turn) -> list[int]:
+        """For `gen`: the answer in a single round, each time with the likeliest word."""
+        start = self.encode(regions, turn)[0]
+        tokens = [START]
+        while tokens[-1] != END and len(tokens) <= self.cfg.max_length:
+            so_far = torch.tensor([tokens], device=start.device)
+            outputs = self.decoder.rnn.outputs(
+                self.embed(so_far), so_far != PAD, self.decoder.rnn.cast_weights(), start
+            )
+            logits = self.decoder.words(outputs[0, -1])
+            logits[[PAD, START, UNKNOWN]] = -math.inf
+            tokens.append(int(logits.argmax()))
+        return [token for token in tokens if token not in (START, END)]
 
 
 def load_model(
-    cfg: Config, checkpoint: Mapping[str, Any], source: object, vocabulary: Sequence[str], fresh: Sequence[str] = ()
+    cfg: Config, checkpoints: Mapping[object, Mapping[str, Any]], vocabulary: Sequence[str], fresh: Sequence[str] = ()
 ) -> VisDial:
-    """From our checkpoint or the authors'."""
+    """From our checkpoint or the authors', by its source. A second one may hold the dictionary."""
+    state: dict[str, Tensor] = {}
+    for source, checkpoint in checkpoints.items():
+        state |= visdial_weights.read_weights(checkpoint, source, cfg.encoder, bool(cfg.p1), len(vocabulary))
     model = VisDial(cfg, vocabulary)
-    state = visdial_weights.read_weights(checkpoint, source, cfg.encoder, bool(cfg.p1), len(vocabulary))
-    common.load_weights(model, state, f"{source} as encoder={cfg.encoder} p1={cfg.p1} decoder={cfg.decoder}", fresh)
+    kind = f"encoder={cfg.encoder} p1={cfg.p1} decoder={cfg.decoder} dictionary={cfg.dictionary}"
+    common.load_weights(model, state, f"{' and '.join(map(str, checkpoints))} as {kind}", fresh)
     return model
 
 
@@ -706,14 +699,24 @@ def dense_loss(scores: Tensor, truth: Tensor, relevance: Tensor, cfg: Config) ->
     return (ce - 20 * (shares * log_yes + (shares.amax(1, keepdim=True) - shares) * log_no).sum(1)) / options
 
 
+def question_type_loss(scores: Tensor, truth: Tensor, is_usual: Tensor, cfg: Config) -> Tensor:
+    """Principle 2 without annotations: each round's loss (n,). A usual answer is a target if it ranks well already."""
+    ranks = rank_options(scores.detach())
+    targets = is_usual * torch.where(ranks <= 10, 1, 0.8) * (ranks <= 20)
+    usual = F.binary_cross_entropy_with_logits(scores, targets, reduction="none").mean(1)
+    return (cfg.ce_weight * F.cross_entropy(scores, truth, ignore_index=-1, reduction="none") + usual) * (truth >= 0)
+
+
 def compute_losses(outputs: Tensor, batch: Batch, model: VisDial, cfg: Config) -> dict[str, Tensor]:
     """`loss`, and any parts to log, from the scores (B, R, O). They are sums over the turn's `terms`, not means."""
-    turn = batch.turn
+    scores = outputs.flatten(0, 1)
+    truth = batch.turn.truth.flatten()
     if cfg.decoder == "gen":
-        return {"loss": -outputs.sum()}
-    if cfg.dense:
-        return {"loss": dense_loss(outputs[:, 0], turn.truth[:, 0], turn.relevance, cfg).sum()}
-    return {"loss": F.cross_entropy(outputs.flatten(0, 1), turn.truth.flatten(), reduction="sum")}
+        return {"loss": -(scores[:, 0] * (truth >= 0)).sum()}
+    if cfg.loss != "ce":
+        principle_2 = dense_loss if cfg.dense else question_type_loss
+        return {"loss": principle_2(scores, truth, batch.turn.relevance.flatten(0, 1), cfg).sum()}
+    return {"loss": F.cross_entropy(scores, truth, ignore_index=-1, reduction="sum")}
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -740,7 +743,8 @@ def ndcg(ranks: Tensor, relevance: Tensor) -> Tensor:
 
 def split_scores(ranks: Tensor, split: Split) -> dict[str, float]:
     """Of all rounds' ranks (dialogs, T, O)."""
-    true = ranks.gather(2, torch.from_numpy(split.truth.astype(np.int64))[:, :, None]).double()
+    truth = torch.from_numpy(split.truth.astype(np.int64))[:, : ranks.shape[1], None]
+    true = ranks.gather(2, truth.clamp(min=0))[truth >= 0].double()
     scores = {f"r{k}": 100 * (true <= k).double().mean() for k in (1, 5, 10)}
     scores |= {"mrr": 100 * (1 / true).mean(), "mean_rank": true.mean()}
     dense = {index: entry for index, entry in split.dense.items() if entry.relevance.any()}
@@ -758,33 +762,46 @@ def encode_answers(model: VisDial, dataset: Dialogs, device: torch.device) -> tu
     tokens, rows[options] = distinct_rows(dataset.tokens(split, options))
     states = []
     for part in common.rank_batches(tokens, ANSWERS_AT_ONCE):
-        states.append(model.decoder.rnn.summarise(model.embed, common.to_device(bucket_texts(part), device)))
+        states.append(model.encode_answers(common.to_device(bucket_texts(part), device)))
     return common.gather_rows(states).to(device), torch.from_numpy(rows).to(device)
 
 
 def score_options(run: common.Run[Config], model: VisDial, split: Split) -> Tensor:
     """(dialogs, R, O) on the host, for the rounds that have options."""
-    dataset = Dialogs([split], model.vocabulary, run.cfg, training=False)
+    split.features.require_backbone(model.backbone, "the model")
+    dataset = Dialogs([split], model.vocabulary, model.cfg.layout, training=False)
     scores = []
     is_blank = []
     model.eval()
     with run.scoring():
-        states, rows = encode_answers(model, dataset, run.device) if run.cfg.decoder == "disc" else (None, None)
+        states, rows = encode_answers(model, dataset, run.device) if model.cfg.decoder == "disc" else (None, None)
         for regions, (turn,) in run.test_batches(dataset, size=math.ceil(run.cfg.micro_batch_size / 4)):
             if rows is not None:
                 turn = turn._replace(options=rows[turn.options])
             scores.append(model(regions, turn, states))
             is_blank.append(regions.abs().amax((1, 2)) == 0)
-    blank = split.image_ids[common.gather_rows(is_blank).numpy()]
+    blank = split.images[common.gather_rows(is_blank).numpy()]
     if len(blank):
         print0(f"{split.features.path}: {len(blank)} images are scored with features of all zeros, such as {blank[:3]}")
     return common.gather_rows(scores)
 
 
+def rank_together(run: common.Run[Config], models: Sequence[VisDial], split: Split, blend: bool = False) -> Tensor:
+    """By the sum of the models' log-probabilities. In the authors' `blend`, the first only picks the top answer."""
+    each = [score_options(run, model, split) for model in models]
+    ordering = each[1:] if blend else each
+    scores = ordering[0] if len(ordering) == 1 else torch.stack(ordering).log_softmax(-1).sum(0)
+    return rank_options(scores.masked_fill(rank_options(each[0]) == 1, math.inf) if blend else scores)
+
+
 def evaluate(run: common.Run[Config], model: VisDial, tests: Split) -> dict[str, float]:
-    ranks = rank_options(score_options(run, model, tests))
+    return report(run, rank_together(run, [model], tests), tests)
+
+
+def report(run: common.Run[Config], ranks: Tensor, tests: Split) -> dict[str, float]:
     if common.is_main_process():
         dialog_ranks.write_sample(run.folder.path / "evaluation.txt", tests, ranks)
+        dialog_ranks.write_rounds(run.folder.path, tests, ranks)
     return split_scores(ranks, tests)
 
 
@@ -797,22 +814,21 @@ def predict(run: common.Run[Config], args: argparse.Namespace) -> None:
     cfg = run.cfg
     files = run.folder.inputs(args.predict, dialog_files)
     require(len({path.stem for path in files}) == len(files), "--predict: two files have the same name")
-    model = build_model(run.spec, beside=files[0]).to(run.device)
+    models = build_ensemble(run, args, beside=files[0])
     results = []
     for path in files:
         try:
-            split = Split(path, shared_cache(path, cfg).read())
-            split.open_features(cfg.features, cfg.data_path, cfg.feature_size, cfg.in_memory)
+            split = made_ready(Split(path, shared_cache(path, cfg).read()), cfg)
         except UserError as error:
             results.append({"file": str(path), "error": str(error)})
             continue
-        ranks = rank_options(score_options(run, model, split))
+        ranks = rank_together(run, models, split, args.blend)
         submission = run.folder.path / f"{split.path.stem}_ranks.json"
         sample = run.folder.path / f"{split.path.stem}_sample.txt"
         if common.is_main_process():
             dialog_ranks.write_submission(submission, split, ranks)
             dialog_ranks.write_sample(sample, split, ranks)
-        unknown = words.unknown_share(split.word_counts(), model.vocabulary)
+        unknown = words.unknown_share(split.word_counts(), models[0].vocabulary)
         print0(f"{split.path}: {unknown:.0%} of its words are <UNK>; its features are from {split.features.path}")
         print0(f"ranked {split.is_asked.sum()} rounds; wrote {submission} and {sample}")
         results.append({"file": str(split.path), "submission": str(submission), "sample": str(sample)})
@@ -823,49 +839,11 @@ def predict(run: common.Run[Config], args: argparse.Namespace) -> None:
 # Training
 
 
-class Adamax(torch.optim.Adamax):
-    """PyTorch's has no fused kernel, so the host would wait to see whether a step is skipped. Here the device sees."""
-
-    _step_supports_amp_scaling = True
-    found_inf = torch.zeros(())  # the Updater sets it to 1 for a step that is to change nothing
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
-                self.update(parameters, group)
-
-    def update(self, parameters: list[Any], group: Mapping[str, Any]) -> None:
-        states = [self.state[parameter] for parameter in parameters]
-        for parameter, state in zip(parameters, states, strict=True):
-            if not state:
-                state.update(exp_avg=torch.zeros_like(parameter), exp_inf=torch.zeros_like(parameter))
-        means = [state["exp_avg"] for state in states]
-        peaks = [state["exp_inf"] for state in states]
-        flat = nn.utils.parameters_to_vector(parameter.grad for parameter in parameters)
-        gradients = [
-            part.view_as(mean) for part, mean in zip(flat.split([m.numel() for m in means]), means, strict=True)
-        ]
-        if group["weight_decay"]:
-            torch._foreach_add_(gradients, parameters, alpha=group["weight_decay"])
-        taken = 1 - self.found_inf.to(flat.device)  # a skipped step has no gradient, decays of 1 and a rate of 0
-        flat.masked_fill_(taken == 0, 0)
-        beta1, beta2 = group["betas"]
-        torch._foreach_mul_(means, beta1**taken)
-        torch._foreach_add_(means, gradients, alpha=1 - beta1)
-        flat.abs_().add_(group["eps"])
-        torch._foreach_mul_(peaks, beta2**taken)
-        torch._foreach_maximum_(peaks, gradients)
-        count = states[0].get("step", 0) + taken  # one for the whole group
-        for state in states:
-            state["step"] = count
-        updates = torch._foreach_div(means, peaks)
-        torch._foreach_mul_(updates, group["lr"] * taken / (1 - beta1 ** count.clamp(min=1)))
-        torch._foreach_sub_(parameters, updates)
-
-
 def build_optimizer(model: VisDial, cfg: Config) -> torch.optim.Optimizer:
-    return Adamax(model.parameters(), cfg.lr)
+    """Beside a model, the dictionary learns at a twentieth of the rate."""
+    slow = list(model.dictionary.parameters()) if cfg.dictionary == "added" else []
+    groups: list[Any] = [{"params": [p for p in model.parameters() if p not in set(slow)]}]
+    return common.Adamax(groups + [{"params": slow, "lr": cfg.lr / 20}] if slow else groups, cfg.lr)
 
 
 def batches_per_epoch(order: common.Order) -> int:
@@ -928,22 +906,29 @@ def train_step(
         with common.autocast(updater.device, updater.dtype):
             outputs = updater.forward(batch.regions, batch.turn)
         losses = compute_losses(outputs, batch, model, cfg)
-        loss = losses["loss"] if cfg.dense else losses["loss"] / terms  # stage 2 takes the sum
+        loss = losses["loss"] if cfg.dense else losses["loss"] / terms.clamp(min=1)  # stage 2 takes the sum
         updater.backward(loss, 1 if micro.size else 0)  # the micro-batches' losses add up; a filler has no share
-        means = {name: total / batch.turn.terms for name, total in losses.items()}
+        means = {name: total / max(batch.turn.terms, 1) for name, total in losses.items()}
         log.update(n=batch.turn.terms if micro.size else 0, **means)
     log.update(**updater.rates(), grad_norm=updater.step())
 
 
-def train(run: common.Run[Config]) -> None:
+def train(run: common.Run[Config], dictionary: Sequence[Path] = ()) -> None:
     cfg = run.cfg
     require(run.spec.weights or not cfg.dense, f"loss: {cfg.loss} tunes a trained model; give stage 1's with --weights")
     splits = [read_split(cfg, name, cfg.dense) for name in ("train", "val") if name in cfg.train_split]
     for split in splits:
         run.census.add_training(split.items())
-    tests = read_split(cfg, "val", tested_by=run.census)
-    model = build_model(run.spec, splits[0]).to(run.device)
-    dataset = Dialogs(splits, model.vocabulary, cfg, training=True)
+    if cfg.loss == "qt":
+        mark_usual_answers(splits, cfg.min_count)
+    tests = read_split(cfg, "val", tested_by=run.census) if find_dialogs(cfg.data_path, "val", cfg.val_json) else None
+    if not tests:
+        print0("there are no val dialogs, so nothing is scored")
+    model = build_model(run.spec, splits[0], dictionary=dictionary).to(run.device)
+    for split in filter(None, [*splits, tests]):
+        split.features.require_backbone(model.backbone, run.spec.weights or "the model")
+    repeats = max(math.ceil(cfg.min_epoch / sum(map(len, splits))), 1)
+    dataset = Dialogs(splits * repeats, model.vocabulary, cfg.layout, training=True)
     order = common.Order(len(dataset), cfg)
     order.steps_per_epoch = batches_per_epoch(order) * dataset.steps_per_batch
 
@@ -952,14 +937,15 @@ def train(run: common.Run[Config]) -> None:
     updater = common.Updater(model, optimizer, run.dtype, compile=cfg.compile)
     ema = common.EMA(model, cfg.ema_decay) if cfg.ema else None
     progress = common.Progress(run, order, dataset)
-    extra = {"vocabulary": model.vocabulary}
+    extra = {"vocabulary": model.vocabulary, "backbone": model.backbone, "feature_size": model.cfg.feature_size}
+    extra["answers"] = splits[0].frequent_answers(5000)  # for tools.ask
     checkpoints = common.Checkpoints(run, progress, model, ema, updater, scheduler, extra)  # restores them, if resuming
     log = common.Log(run, progress)
     batches = training_batches(run, dataset, progress)
 
     model.train()
     while True:
-        if progress.evaluation_due():  # first, so that a run that was stopped in an evaluation repeats it
+        if tests and progress.evaluation_due():  # first, so that a run that was stopped in an evaluation repeats it
             models = common.models_to_score(model, ema)
             scores = {"train_": evaluate(run, model, splits[0])} if cfg.overfit else {}
             scores |= {prefix: evaluate(run, scored, tests) for prefix, scored in models.items()}
@@ -992,14 +978,14 @@ def train(run: common.Run[Config]) -> None:
     log.write_outcome()
 
 
-def score(run: common.Run[Config]) -> None:
+def score(run: common.Run[Config], args: argparse.Namespace) -> None:
+    models = build_ensemble(run, args)
     tests = read_split(run.cfg, "val", tested_by=run.census)
-    model = build_model(run.spec).to(run.device)
     run.describe()
-    scores = evaluate(run, model, tests)
+    scores = report(run, rank_together(run, models, tests, args.blend), tests)
     print0("  ".join(f"{name}: {value:.2f}" for name, value in scores.items()))
     run.folder.write_metrics(scores)
-    print0(f"wrote metrics.json and evaluation.txt in {run.folder.path}")
+    print0(f"wrote metrics.json, samples.csv and evaluation.txt in {run.folder.path}")
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1009,14 +995,38 @@ def score(run: common.Run[Config]) -> None:
 def new_model(cfg: Config, counts_path: Path | None, split: Split) -> VisDial:
     counts = words.read_word_counts(counts_path) if counts_path else split.word_counts()
     min_count = 1 if cfg.overfit and not counts_path else cfg.min_count
-    model = VisDial(cfg, words.make_vocabulary(counts, min_count))
+    model = VisDial(replace(cfg, feature_size=split.features.shape[1]), words.make_vocabulary(counts, min_count))
+    model.backbone = split.features.backbone
     print0(f"vocabulary: {len(model.vocabulary)} words of {counts_path or split.path}")
     if glove := words.find_glove(cfg.glove, cfg.data_path, cfg.embedding_size, bool(counts_path)):
-        model.embed.weight.data.copy_(words.read_glove(glove, model.vocabulary, cfg.embedding_size))
+        vectors = words.read_glove(glove, model.vocabulary, cfg.embedding_size)
+        for table in (module for module in model.modules() if isinstance(module, nn.Embedding)):
+            table.weight.data.copy_(vectors)
+    if cfg.feature_norm == "training_set":
+        model.feature_mean[:], model.feature_std[:] = split.features.statistics()
+    if cfg.dictionary != "none":
+        start_dictionary(model.eval(), split)
     return model
 
 
-def build_model(spec: common.Spec[Config], training_set: Split | None = None, beside: Path | None = None) -> VisDial:
+@torch.no_grad()
+def start_dictionary(model: VisDial, split: Split) -> None:
+    """From the authors' file, or else as its own states of the most frequent answers."""
+    entries = model.dictionary.entries
+    if path := words.look_for([split.path.parent], "100ans_feature.npy"):
+        entries.copy_(visdial_weights.read_entries(path, entries.shape))
+    else:
+        tokens = words.token_table(split.frequent_answers(len(entries)), model.vocabulary, model.cfg.max_length)
+        entries[: len(tokens)] = model.encode_answers(bucket_texts(tokens))[:, -entries.shape[1] :]
+    print0(f"the dictionary starts from {path or 'the most frequent answers'}")
+
+
+def build_model(
+    spec: common.Spec[Config],
+    training_set: Split | None = None,
+    beside: Path | None = None,
+    dictionary: Sequence[Path] = (),
+) -> VisDial:
     """On the CPU, with this launch's weights or new ones. The word counts are in `data`, or `beside` that file."""
     cfg = spec.cfg
     checkpoint = spec.chosen_checkpoint()
@@ -1033,7 +1043,22 @@ def build_model(spec: common.Spec[Config], training_set: Split | None = None, be
         vocabulary = words.make_vocabulary(words.read_word_counts(counts_path), cfg.min_count)
     else:
         raise UserError(f"data: {spec.weights} needs the {WORD_COUNTS} that it was trained with")
-    return load_model(cfg, checkpoint, spec.weights, vocabulary, spec.fresh)
+    checkpoints: dict[object, Any] = {spec.weights: checkpoint}
+    for path in () if spec.resuming else dictionary:
+        checkpoints[path] = read_checkpoint(path)
+        require(checkpoints[path].get("vocabulary", vocabulary) == vocabulary, f"{path}: has another vocabulary")
+    cfg = replace(cfg, feature_size=cfg.feature_size or checkpoint.get("feature_size", 2048))
+    model = load_model(cfg, checkpoints, vocabulary, spec.fresh)
+    model.backbone = checkpoint.get("backbone", {})
+    return model
+
+
+def build_ensemble(run: common.Run[Config], args: argparse.Namespace, beside: Path | None = None) -> list[VisDial]:
+    """A model for each of the --weights. What any of them was trained on is not scored."""
+    specs = [run.spec, *(common.read_spec(Config, path, args.config, args.opts) for path in args.others)]
+    for spec in specs[1:]:
+        run.census.trained = np.union1d(run.census.trained, spec.census().trained)
+    return [build_model(spec, beside=beside).to(run.device) for spec in specs]
 
 
 def load(weights: str | Path, config: str | Path = "", *opts: str) -> VisDial:
@@ -1049,21 +1074,31 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--config", type=Path, metavar="FILE", help="a YAML file, or a shipped one's name; checkpoints have theirs")
     add("--opts", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="override config keys")
     add("--output", type=Path, metavar="DIR", help="the run's folder (default: runs/<config name>)")
-    add("--weights", type=Path, metavar="FILE", help="start from, or score, these weights: ours or the authors'")
+    weights_help = "start from, or score, these: ours or the authors'. Several are an ensemble"
+    add("--weights", type=Path, nargs="+", action="extend", metavar="FILE", help=weights_help)
+    add("--blend", action="store_true", help="the first --weights give the top answer, and the others the rest")
     add("--resume", type=Path, metavar="FILE", help="continue that run (default: DIR/last.pt when it exists)")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--eval", action="store_true", help="score only; needs no training data")
     mode.add_argument("--predict", type=Path, nargs="+", metavar="FILE", help="rank the options in files of dialogs")
     args = parser.parse_args(argv)
+    args.weights, *args.others = args.weights or [None]
+    is_training = not (args.eval or args.predict)
+    require(
+        not args.blend or (args.others and not is_training), "--blend goes with --eval or --predict, and two --weights"
+    )
     with common.Run(Config, args) as run:
         if run.cfg.workers == "auto":  # each holds whole batches of features, and loads over 1,000 dialogs a second
             run.workers = min(run.workers, 4)
         if args.eval:
-            score(run)
+            score(run, args)
         elif args.predict:
             predict(run, args)
         else:
-            train(run)
+            require(
+                not args.others or run.cfg.dictionary == "added", "--weights: several need dictionary=added to train"
+            )
+            train(run, args.others)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+from formats import outputs
 from formats.dialogs import Split
 from formats.files import write_text
 
@@ -26,12 +27,33 @@ def write_submission(path: Path, split: Split, ranks: Tensor) -> None:
     write_text(path, json.dumps(entries) + "\n")
 
 
+def write_rounds(folder: Path, split: Split, ranks: Tensor) -> None:
+    """samples.csv, with a row for each round. Its error is the number of options that rank above the true one."""
+    texts = split.texts()
+    rows = []
+    for index, number in np.argwhere(split.is_asked).tolist():
+        options = split.options[index, number]
+        truth = split.truth[index, number]
+        order = ranks[index, number].numpy()
+        rows.append(
+            {
+                "file": str(split.images[index]),
+                "truth": texts[options[truth]],
+                "prediction": texts[options[order.argmin()]],
+                "error": int(order[truth]) - 1,
+                "round": number + 1,
+                "question": texts[split.questions[index, number]],
+            }
+        )
+    outputs.write_samples(folder, rows)
+
+
 def write_sample(path: Path, split: Split, ranks: Tensor, dialogs: int = 20, top: int = 5) -> None:
     """The first dialogs, with the human's answers and the model's best."""
     texts = split.texts()
     lines = []
     for index in range(min(dialogs, len(split))):
-        lines.append(f"Image {split.image_ids[index]}: {texts[split.captions[index]]}")
+        lines.append(f"Image {split.images[index]}: {texts[split.captions[index]]}")
         ranked = _by_round(split, ranks, index)
         for number in np.flatnonzero(split.questions[index] >= 0).tolist():
             lines.append(f"{number + 1:4}. {texts[split.questions[index, number]]}")

@@ -1,4 +1,4 @@
-"""VisDial's JSON files: the dialogs, their cache as tensors, and the dense annotations."""
+"""VisDial's JSON files and the user's own: the dialogs, their cache as tensors, and the dense annotations."""
 
 import hashlib
 import inspect
@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +15,10 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from formats import own_dialogs
 from formats.census import Item
 from formats.errors import UserError, as_user_error, notes, require
-from formats.files import atomic_write, in_either_case, list_files, note_left_out
+from formats.files import atomic_write, list_files, note_left_out
 from formats.regions import Features
 from formats.text import read_json, read_text, require_short
 from formats.words import PAD, look_for, tokenise
@@ -115,8 +117,25 @@ def _decode(path: Path, limit: int | None, images: Collection[int] | None) -> di
 
 
 def parse_dialogs(path: Path, limit: int | None = None, images: Collection[int] | None = None) -> dict[str, Any]:
-    """A file in the official format as tensors; or only its first `limit` dialogs, of those about these `images`."""
-    fields = _decode(path, limit, images)
+    """A file of dialogs as tensors; or only its first `limit` dialogs, of those about these `images`."""
+    if is_own(path):
+        return tabulate_own(list(itertools.islice(own_dialogs.read_dialogs(path), limit)), path)
+    return _tabulate(_decode(path, limit, images), path, limit, images)
+
+
+def is_own(path: Path) -> bool:
+    return path.suffix.lower() == ".jsonl"
+
+
+def tabulate_own(dialogs: Sequence[own_dialogs.Dialog], source: object) -> dict[str, Any]:
+    fields = own_dialogs.as_official(dialogs, source, MAX_ROUNDS)
+    pieces = fields["pieces"]
+    compact = [_Dialog(n, own_dialogs.image_id(image), *rest) for n, (image, *rest) in enumerate(pieces, 1)]
+    names = json.dumps([image for image, _, _ in pieces])
+    return _tabulate(fields | {"split": "own", "dialogs": compact}, source) | {"images": names}
+
+
+def _tabulate(fields: dict[str, Any], path: object, limit: int | None = None, images: object = None) -> dict[str, Any]:
     questions = fields["questions"]
     answers = fields["answers"]
     dialogs = [dialog for dialog in fields["dialogs"] if dialog is not None]
@@ -158,7 +177,7 @@ class Cache:
 
     def __init__(self, source: Path, folder: Path) -> None:
         self.source = source
-        parsers: list[Any] = [tokenise, _compact, _check_indices, _decode, parse_dialogs]
+        parsers: list[Any] = [tokenise, _compact, _check_indices, _decode, _tabulate, tabulate_own, own_dialogs]
         code = "".join(map(inspect.getsource, parsers))
         with as_user_error(source, OSError), source.open("rb") as file:
             digest = hashlib.file_digest(file, lambda: hashlib.sha256(code.encode())).hexdigest()
@@ -215,6 +234,8 @@ class Split:
     """The dialogs of a parsed file, or those about some `images`. Texts are indices into one table; -1 is empty."""
 
     features: Features  # after open_features
+    types: np.ndarray  # after mark_usual_answers: each round's question type,
+    is_usual: np.ndarray  # and (types, texts) whether that type usually gets the answer
 
     def __init__(self, path: Path, parsed: dict[str, Any], images: Collection[int] | None = None) -> None:
         self.path = path
@@ -229,6 +250,7 @@ class Split:
         chosen = slice(None) if images is None else np.isin(image_ids, list(images))
         rounds = parsed["rounds"].numpy()[chosen]
         self.image_ids = image_ids[chosen]
+        self.images = np.array(json.loads(parsed["images"]))[chosen] if "images" in parsed else self.image_ids
         self.captions = np.arange(-len(image_ids) - 1, -1)[chosen]
         self.questions = rounds[:, :, 0]  # (dialogs, rounds)
         self.answers = rounds[:, :, 1]
@@ -242,6 +264,18 @@ class Split:
 
     def texts(self) -> list[str]:
         return json.loads(self._texts.tobytes())
+
+    def words_of(self, text: int) -> tuple[str, ...]:
+        return tuple(self.words[token].lower() for token in self._tokens[self._starts[text] :][: self.lengths[text]])
+
+    def draw_options(self, count: int, seed: int) -> None:
+        self.options, self.truth = own_dialogs.draw_options(self.answers, count, seed)
+
+    def frequent_answers(self, count: int) -> list[str]:
+        """The most frequent first."""
+        answers, times = np.unique(self.answers[self.answers >= 0], return_counts=True)
+        texts = self.texts()
+        return [texts[answer] for answer in answers[np.argsort(-times, kind="stable")[:count]]]
 
     def tokens(self, texts: np.ndarray, word_ids: np.ndarray, length: int) -> np.ndarray:
         """(..., length), given the id of each of `words`. As in the authors' code, the last place is always padding."""
@@ -269,7 +303,7 @@ class Split:
             return  # the arrays stay mapped
         indices = np.flatnonzero(chosen)
         self.dense = {new: self.dense[old] for new, old in enumerate(indices.tolist()) if old in self.dense}
-        for name in ("image_ids", "captions", "questions", "answers", "truth", "options", "is_asked"):
+        for name in ("image_ids", "images", "captions", "questions", "answers", "truth", "options", "is_asked"):
             setattr(self, name, getattr(self, name)[indices])
 
     def option_texts(self) -> np.ndarray:
@@ -279,12 +313,17 @@ class Split:
         return np.flatnonzero(is_option)
 
     def word_counts(self) -> dict[str, int]:
-        """A text counts each time that it is said in a dialog, and once if it never is."""
+        """In lower case. A text counts each time that it is said in a dialog, and once if it never is."""
         said = np.concatenate([self.questions[self.questions >= 0], self.answers[self.answers >= 0]])
         weights = np.repeat(np.bincount(said, minlength=len(self.lengths)).clip(min=1), self.lengths)
-        return dict(zip(self.words, np.bincount(self._tokens, weights).astype(int).tolist(), strict=True))
+        counts: Counter[str] = Counter()
+        for word, count in zip(self.words, np.bincount(self._tokens, weights).astype(int).tolist(), strict=True):
+            counts[word.lower()] += count
+        return counts
 
     def require_all(self, present: np.ndarray, what: str) -> None:
+        """In each round that a dialog has."""
+        present = present | (self.questions < 0)
         dialog, number = np.unravel_index(present.argmin(), present.shape)
         problem = f"round {number + 1} of {present.shape[1]} needs {what}; a file without them suits only --predict"
         require(present.all(), f"{self.path}: image {self.image_ids[dialog]}: {problem}")
@@ -309,20 +348,29 @@ class Split:
         name = pattern.replace("{split}", self.name)
         path = look_for([self.path.parent, folder], os.path.expanduser(name))
         if not path:
-            raise UserError(f"features: {name} is neither beside {self.path} nor in `data`")
-        self.features = Features(path, self.image_ids, size, in_memory)
+            advice = f"; run python -m tools.features --data {self.path.parent}" if is_own(self.path) else ""
+            raise UserError(f"features: {name} is neither beside {self.path} nor in `data`{advice}")
+        self.features = Features(path, self.image_ids, size, in_memory, self.images.tolist())
 
 
-def find_dialogs(folder: Path, name: str) -> Path:
-    path = in_either_case(folder / f"visdial_1.0_{name}.json")
-    require(os.path.isfile(path), f"data: {folder} holds no {path.name}")
+def named_file(key: str, given: str, folder: Path) -> Path | None:
+    """What a config's key names, from the current folder or from `folder`."""
+    path = look_for([Path(), folder], os.path.expanduser(given)) if given else None
+    require(path or not given, f"{key}: {given} is neither here nor in {folder}")
     return path
+
+
+def find_dialogs(folder: Path, name: str, given: str = "") -> Path | None:
+    """The `given` file; else the split's official one, or else the user's own."""
+    own = [f"{name}.jsonl", *(["valid.jsonl", "validation.jsonl"] if name == "val" else [])]
+    return named_file(f"{name}_json", given, folder) or look_for([folder], f"visdial_1.0_{name}.json", *own)
 
 
 def dialog_files(folder: Path) -> list[Path]:
     """Its JSON files, but for the word counts and dense annotations."""
     files = list_files(folder)
-    chosen = [path for path in files if path.suffix.lower() == ".json" and not re.search("dense|counts", path.name)]
+    lists = [path for path in files if path.suffix.lower() in (".json", ".jsonl")]
+    chosen = [path for path in lists if not re.search("dense|counts|^qt_", path.name)]
     note_left_out(folder, sorted(set(files) - set(chosen)), "no dialogs")
     return chosen
 
@@ -335,14 +383,20 @@ def _note_gaps_in_ndcg(val: Split) -> None:
 
 
 def read_labelled(
-    path: Path, name: str, annotated_only: bool, cache: Cache | None = None, limit: int | None = None
+    path: Path,
+    name: str,
+    annotated_only: bool,
+    cache: Cache | None = None,
+    limit: int | None = None,
+    dense_path: Path | None = None,
 ) -> Split:
     """A split to train on or to score, from its `cache`, or else parsed up to `limit` dialogs.
 
-    Dense annotations are read from beside it: for val, and where only the annotated dialogs are wanted.
+    Dense annotations are read from `dense_path` or from beside it: for val, and where only the annotated dialogs are wanted.
     """
     dense_names = [file.format(split=name) for file in DENSE_FILES]
-    dense_path = look_for([path.parent], *dense_names)
+    dense_path = dense_path or look_for([path.parent], *dense_names)
+    require(not (annotated_only and is_own(path)), f"{path}: stage 2 needs the options of a file in VisDial's format")
     require(dense_path or not annotated_only, f"data: stage 2 needs {' or '.join(dense_names)}")
     dense = read_dense(dense_path) if dense_path and (annotated_only or name == "val") else {}
     images = dense if annotated_only else None
@@ -356,6 +410,6 @@ def read_labelled(
     elif dense and not len(split.dense) == len(dense) == len(split):
         counts = f"{len(split.dense)} of its {len(dense)} entries belong to the {len(split)} dialogs"
         notes.warning(f"{dense_path}: {counts}")
-    if name == "val" and not annotated_only:
+    if name == "val" and not annotated_only and not is_own(path):
         _note_gaps_in_ndcg(split)
     return split

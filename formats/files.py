@@ -66,7 +66,7 @@ def atomic_write(path: Path, shared: bool = False) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{path.name}{writer}.partial")
     with as_user_error(path, OSError):
         try:
-            with partial.open("wb") as file:
+            with partial.open("w+b") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

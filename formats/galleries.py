@@ -99,7 +99,7 @@ def _thumbnail(path: Path) -> Image.Image:
         if is_film(path):
             (frame,) = read_frames(path, lambda count: spaced_frames(count, 1, 0.5), TILE)
             return Image.fromarray(frame.permute(1, 2, 0).numpy())
-        return read_image(path)
+        return read_image(path, at_least=TILE)
     return Image.new("RGB", (TILE, TILE))
 
 

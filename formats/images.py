@@ -93,9 +93,11 @@ def to_rgb(image: Image.Image, source: object) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def read_image(path: Path | str, content: bytes | None = None) -> Image.Image:
-    """The upright RGB picture."""
+def read_image(path: Path | str, content: bytes | None = None, at_least: int = 0) -> Image.Image:
+    """The upright RGB picture. A large JPEG is decoded smaller, and quicker, if its sides need be only `at_least`."""
     with open_image(path, content) as image:
+        if at_least:
+            image.draft(None, (at_least, at_least))
         return to_rgb(upright(image), path)
 
 

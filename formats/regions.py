@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +17,32 @@ IMAGES_AT_ONCE = 256  # when reading all into memory
 
 
 class Features:
-    """The regions of some images, in the order of `image_ids`: from a file that each process opens once, or memory."""
+    """The regions of some images, in the order of `image_ids`: from a file that each process opens once, or memory.
 
-    def __init__(self, path: Path, image_ids: np.ndarray, size: int, in_memory: bool = False) -> None:
+    A region has `size` numbers, or with 0 any.
+    """
+
+    def __init__(
+        self, path: Path, image_ids: np.ndarray, size: int, in_memory: bool = False, names: Sequence[str] = ()
+    ) -> None:
         self.path = path
-        self.image_ids = image_ids
+        self.names = names or image_ids
         self.in_memory = in_memory
         self._table: Any = None
         self._opened_by = 0  # a process id
         with as_user_error(path, OSError, TypeError, ValueError, AttributeError, MemoryError), self._open() as file:
             column = "image_id" if "image_id" in file else "image_ids"
             require(column in file and "features" in file, f"{path}: expected the datasets image_id and features")
+            # tools.features records its backbone. Other features have none.
+            self.backbone = {key: str(file.attrs[key]) for key in ("backbone", "checksum") if "checksum" in file.attrs}
             stored = file[column][:].astype(np.int64).reshape(-1)
             shape = file["features"].shape
-            fits = len(shape) in (2, 3) and shape[0] == len(stored) and shape[-1] == size and all(shape)
+            fits = len(shape) in (2, 3) and shape[0] == len(stored) and size in (0, shape[-1]) and all(shape)
             require(fits, f"{path}: features is {shape}, for {len(stored)} ids and feature_size={size}")
             absent = np.setdiff1d(image_ids, stored)
-            require(not len(absent), f"{path}: lacks {len(absent)} of the dialogs' images, such as {absent[:3]}")
-            self.shape = (math.prod(shape[1:-1]), size)  # one vector for an image counts as one region
+            advice = "run tools.features again" if self.backbone else f"such as {absent[:3]}"
+            require(not len(absent), f"{path}: lacks {len(absent)} of the dialogs' images, {advice}")
+            self.shape = (math.prod(shape[1:-1]), shape[-1])  # one vector for an image counts as one region
             known, first_rows = np.unique(stored, return_index=True)
             self._rows = first_rows[np.searchsorted(known, image_ids)]
             if in_memory:
@@ -53,7 +62,21 @@ class Features:
             self._table[part] = features[wanted[part]]
 
     def source(self, index: int) -> str:
-        return f"{self.path}: image {self.image_ids[index]}"
+        return f"{self.path}: image {self.names[index]}"
+
+    def statistics(self) -> tuple[Tensor, Tensor]:
+        """Each channel's mean and deviation, over the regions of up to 1,000 images."""
+        chosen = np.unique(np.linspace(0, len(self._rows) - 1, 1000).astype(int))
+        regions = torch.cat([self[index] for index in chosen]).nan_to_num(0, 0, 0)
+        deviation = regions.std(0, correction=0)
+        return regions.mean(0), deviation + 0.1 * deviation.mean() + 1e-6  # a silent channel must not be magnified
+
+    def require_backbone(self, expected: Mapping[str, str], weights: object) -> None:
+        made_by, needed = (record.get("backbone", "another extractor") for record in (self.backbone, expected))
+        is_same = self.backbone.get("checksum") == expected.get("checksum")
+        require(
+            is_same, f"{self.path}: its features are from {made_by}, but {weights} was trained on those of {needed}"
+        )
 
     def __getitem__(self, index: int) -> Tensor:
         """(regions, size), in fp32 and as stored."""

@@ -1,14 +1,16 @@
 """The checkpoints of Qi et al. and of the Visual Dialog challenge's starter code, under our names."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from formats.checkpoints import find_weights, is_ours, rename
-from formats.errors import require
+from formats.errors import as_user_error, require
 from formats.words import WORD_COUNTS
 
 # By encoder: `ours=theirs` for each module. For one of our Pools they have several layers: its head, then its inputs.
@@ -35,6 +37,16 @@ RENAMES = [
     (r"^decoder\.lstm_to_words", "decoder.words"),
     (r"^encoder\.word_embed", "embed"),
 ]
+DICTIONARY_RENAMES = [
+    (r"^word_embed", "embed"),
+    (r"^hist_rnn\.rnn_model", "history_rnn"),
+    (r"^option_rnn\.rnn_model", "option_rnn"),
+    (r"^Wc", "key"),
+    (r"^Wd", "entry_keys"),
+    (r"^Wall", "head"),
+    (r"^user_dict", "entries"),
+    (r"^", "dictionary."),
+]
 # In their checkpoints, but never used; by encoder and p1.
 UNUSED = {
     ("hciae", False): "Wq3 Wc3 Wc4 Wi4 Wall4 q_multi1 q_multi2",
@@ -55,6 +67,14 @@ def _encoder_renames(encoder: str) -> Iterator[tuple[str, str]]:
             yield rf"^encoder\.{name}\.(?!\d)", f"encoder.{layer}."
 
 
+def read_entries(path: Path, shape: Sequence[int]) -> Tensor:
+    """The start of the hidden dictionary, as in the authors' 100ans_feature.npy."""
+    with as_user_error(path, OSError, ValueError, EOFError):
+        entries = np.load(path, allow_pickle=False).astype(np.float32)
+    require(entries.shape == tuple(shape), f"{path}: is {entries.shape}, not {tuple(shape)}")
+    return torch.from_numpy(entries)
+
+
 def read_weights(
     checkpoint: Mapping[str, Any], source: object, encoder: str, p1: bool, words: int
 ) -> dict[str, Tensor]:
@@ -62,6 +82,8 @@ def read_weights(
     state = find_weights(checkpoint, "model")
     if is_ours(checkpoint):
         return state
+    if "user_dict" in state:
+        return {rename(name, DICTIONARY_RENAMES): tensor for name, tensor in state.items()}
     embedding = state.get("encoder.word_embed.weight")
     if embedding is not None:
         problem = f"has {len(embedding)} words, but {WORD_COUNTS} with this min_count gives {words}"

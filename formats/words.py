@@ -1,9 +1,10 @@
 """Visual Dialog's words: the tokeniser, the vocabulary from a file of word counts, and GloVe's vectors."""
 
+import itertools
 import math
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -59,8 +60,22 @@ def make_vocabulary(counts: Mapping[str, int], min_count: int) -> list[str]:
     return SPECIAL_WORDS + sorted(frequent, key=lambda word: -counts[word])
 
 
+def word_ids(words: Iterable[str], vocabulary: Sequence[str]) -> np.ndarray:
+    """A word that the vocabulary lacks as it is spelt is looked up in lower case."""
+    ids = {word: number for number, word in enumerate(vocabulary)}
+    return np.array([ids.get(word, ids.get(word.lower(), UNKNOWN)) for word in words], np.int32)
+
+
+def token_table(texts: Sequence[str], vocabulary: Sequence[str], length: int) -> np.ndarray:
+    """(texts, length), of which the last place is always padding."""
+    cut = [words[: length - 1] for words in tokenise(texts)]
+    table = np.full((len(texts), length), PAD, np.int32)
+    table[np.arange(length) < np.array([[len(words)] for words in cut])] = word_ids(itertools.chain(*cut), vocabulary)
+    return table
+
+
 def unknown_share(counts: Mapping[str, int], vocabulary: Sequence[str]) -> float:
-    return sum(counts[word] for word in counts.keys() - vocabulary) / sum(counts.values())
+    return sum(counts[word] for word in counts.keys() - set(map(str.lower, vocabulary))) / sum(counts.values())
 
 
 def find_glove(choice: str, folder: Path, size: int, has_counts: bool) -> Path | None:

@@ -12,12 +12,18 @@ from formats.hub import read_pretrained
 
 # A key that only that script's config has.
 OWN_KEYS = {"star": "stacks", "video_clip": "frames", "groupvit": "group_tokens", "visdial": "encoder"}
-DEFAULT_CONFIGS = {"groupvit": "groupvit_gcc_yfcc", "video_clip": "vifi_small"}  # for other people's weights
+DEFAULT_CONFIGS = {
+    "groupvit": "groupvit_gcc_yfcc",
+    "video_clip": "vifi_small",
+    "visdial": "visdial",
+}  # for other people's weights
 
 
 def task_of(checkpoint: Mapping[str, Any]) -> str:
     if is_ours(checkpoint):
         return next(task for task, key in OWN_KEYS.items() if key in checkpoint["config"])
+    if any(name.startswith("encoder.") for name in find_weights(checkpoint, "model")):
+        return "visdial"
     return "groupvit" if any("group_token" in name for name in find_weights(checkpoint, "model")) else "video_clip"
 
 

@@ -81,7 +81,11 @@ def dataset(cfg, training=True, name="train"):
     split = visdial.read_split(cfg, name, cfg.dense)
     counts = cfg.data_path / words.WORD_COUNTS
     counts = words.read_word_counts(counts) if counts.exists() else split.word_counts()
-    return visdial.Dialogs([split], words.make_vocabulary(counts, cfg.min_count), cfg, training), counts
+    if cfg.loss == "qt":
+        visdial.mark_usual_answers([split], cfg.min_count)
+    dialogs = visdial.Dialogs([split], words.make_vocabulary(counts, cfg.min_count), cfg.layout, training)
+    dialogs.cfg = cfg
+    return dialogs, counts
 
 
 def tiny_model(data, *opts, device="cpu"):

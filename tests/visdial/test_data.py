@@ -13,6 +13,7 @@ import torch
 import common
 import train_visdial as visdial
 from formats import words
+from formats.dialog_turns import normalise
 from formats.dialogs import parse_dialogs
 from formats.errors import UserError
 from formats.text import read_text
@@ -201,7 +202,7 @@ def test_features_are_found_by_id_in_any_layout(data, in_memory, workers):
 def test_one_vector_an_image_is_normalised_over_its_channels(data):
     write_features(data / FEATURES, range(1, 12), np.tile(np.float32([3, 4]), (11, 1)))
     regions = split(data, "feature_size=2").features[0]
-    torch.testing.assert_close(visdial.normalise(regions, "image 1"), torch.tensor([[0.6, 0.8]]))
+    torch.testing.assert_close(normalise(regions, "image 1"), torch.tensor([[0.6, 0.8]]))
     with pytest.raises(UserError, match=r"features is \(11, 2\), for 11 ids and feature_size=24"):
         split(data)
 

@@ -52,7 +52,7 @@ def test_adamax_is_pytorchs_but_for_the_steps_that_it_skips(device, decay):
     ours = torch.nn.Linear(5, 3, device=device)
     theirs = copy.deepcopy(ours)
     reference = torch.optim.Adamax(theirs.parameters(), 0.1, weight_decay=decay)
-    updater = common.Updater(ours, visdial.Adamax(ours.parameters(), 0.1, weight_decay=decay), torch.float32)
+    updater = common.Updater(ours, common.Adamax(ours.parameters(), 0.1, weight_decay=decay), torch.float32)
     for step, x in enumerate(torch.randn(9, 4, 5, device=device)):
         is_skipped = step in (0, 4)
         updater.backward(ours(x).square().sum() * (math.inf if is_skipped else 1), 1)

@@ -157,7 +157,7 @@ def test_stage_2_sums_over_the_batch(dialogs):
     model, dataset = tiny_model(dialogs, *QUIET, "loss=r1")
     for index in range(len(dataset)):
         regions, turn = micro_batch(dataset, indices=[index]).tensors
-        visdial.dense_loss(model(regions, turn)[:, 0], turn.truth[:, 0], turn.relevance, dataset.cfg).backward()
+        visdial.dense_loss(model(regions, turn)[:, 0], turn.truth[:, 0], turn.relevance[:, 0], dataset.cfg).backward()
     assert_same_gradients({name: p.grad for name, p in model.named_parameters()}, gradients(dialogs, "loss=r1"))
 
 

@@ -35,7 +35,7 @@ def data(tmp_path_factory):
 
 
 def authors_model(name, cfg):
-    return visdial.load_model(cfg, {"model": made_up(name)}, name, TOKENS["vocabulary"])
+    return visdial.load_model(cfg, {name: {"model": made_up(name)}}, TOKENS["vocabulary"])
 
 
 def authors_file(name, folder):
@@ -119,7 +119,7 @@ def test_dense_losses(data, split, loss):
     cfg = config(data, f"loss={loss}")
     _, (turn,) = collate(dataset(cfg, name=split)[0])
     scores = torch.from_numpy(EXPECTED["lf_enhanced_p1/scores"])[torch.arange(4), turn.asked[:, 0]]
-    losses = visdial.dense_loss(scores, turn.truth[:, 0], turn.relevance, cfg)
+    losses = visdial.dense_loss(scores, turn.truth[:, 0], turn.relevance[:, 0], cfg)
     np.testing.assert_allclose(losses, EXPECTED[f"stage2/{split}/{loss}"], rtol=1e-4)
 
 

@@ -56,9 +56,9 @@ def prepare(spec: common.Spec[script.Config], device: torch.device, dtype: torch
     split = script.read_split(cfg, "train")
     model = script.build_model(spec, split).to(device)
     updater = common.Updater(model, script.build_optimizer(model, cfg), dtype, compile=cfg.compile)
-    dataset = script.Dialogs([split], model.vocabulary, cfg, training=True)
+    dataset = script.Dialogs([split], model.vocabulary, cfg.layout, training=True)
     batches = script.turn_by_turn(timing.loaded_batches(dataset, cfg, device), device)
-    tests = script.Dialogs([script.read_split(cfg, "val")], model.vocabulary, cfg, training=False)
+    tests = script.Dialogs([script.read_split(cfg, "val")], model.vocabulary, cfg.layout, training=False)
     test_batch = tests.collate([tests[index] for index in range(len(tests))])
 
     def step(log: common.MetricLogger) -> None:
@@ -75,7 +75,7 @@ def prepare(spec: common.Spec[script.Config], device: torch.device, dtype: torch
 
 def loading_speeds(cfg: script.Config) -> Iterator[tuple[str, float]]:
     split = script.read_split(cfg, "train")
-    dataset = script.Dialogs([split], words.make_vocabulary(split.word_counts(), 1), cfg, training=True)
+    dataset = script.Dialogs([split], words.make_vocabulary(split.word_counts(), 1), cfg.layout, training=True)
     yield "dialogs", timing.loading_speed(dataset, cfg.batch_size)
 
 
