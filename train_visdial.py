@@ -61,6 +61,7 @@ class Config(common.RunConfig):
     encoder: Literal["lf", "lf_enhanced", "hciae", "coatt", "rva"] = "lf_enhanced"  # lf_enhanced is the paper's LF
     p1: bool | Literal["auto"] = "auto"  # principle 1: no direct way from history to answer; auto: on, but lf has none
     decoder: Literal["disc", "gen"] = "disc"  # score an option by its state, or by its likelihood
+    shortcut: bool = False  # gen: add the encoder's output to each word's state, which then learns from few dialogs
     dictionary: Literal["none", "alone", "added"] = "none"  # the hidden dictionary scores by itself, or adds a tenth
     embedding_size: Count = 300  # of a word
     hidden_size: Count = 512  # of the LSTMs and the attention
@@ -96,7 +97,7 @@ class Config(common.RunConfig):
     @staticmethod
     def model_keys() -> set[str]:
         sizes = {"embedding_size", "hidden_size", "layers", "feature_size"}
-        return {"encoder", "p1", "decoder", "dictionary", "feature_norm", "min_count", "max_length", *sizes}
+        return {"encoder", "p1", "decoder", "shortcut", "dictionary", "feature_norm", "min_count", "max_length", *sizes}
 
     @staticmethod
     def data_keys() -> set[str]:
@@ -200,9 +201,7 @@ class TextLSTM(nn.LSTM):
             cast[name] = [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)]
         return cast
 
-    def outputs(
-        self, x: Tensor, is_real: Tensor, weights: Mapping[str, list[Tensor]], start: Tensor | None = None
-    ) -> Tensor:
+    def outputs(self, x: Tensor, is_real: Any, weights: Mapping[str, Any], start: Tensor | None = None) -> Tensor:
         """(n, L, E) -> the top layer's (n, L, H), or 2H. Every layer begins with the state `start` (n, H), or zeros."""
         x = to_autocast_dtype(x)
         cell = x.new_zeros(1, len(x), self.hidden_size)
@@ -557,9 +556,15 @@ class Generative(nn.Module):
 
     def __init__(self, cfg: Config, vocabulary_size: int) -> None:
         super().__init__()
+        self.shortcut = cfg.shortcut
         self.rnn = TextLSTM(cfg)
         self.dropout = nn.Dropout(cfg.dropout)
         self.words = nn.Linear(cfg.hidden_size, vocabulary_size)
+
+    def states(self, words: Tensor, start: Tensor, weights: Mapping[str, list[Tensor]]) -> Tensor:
+        """(n, L, E) and (n, H) -> (n, L, H), from which each next word follows."""
+        outputs = self.rnn.outputs(words, None, weights, start)
+        return self.dropout(outputs + start[:, None] if self.shortcut else outputs)
 
     def forward(self, embed: nn.Embedding, encoded: Tensor, turn: Turn) -> Tensor:
         assert turn.answers
@@ -568,8 +573,7 @@ class Generative(nn.Module):
         for tokens, rounds in zip(turn.answers.buckets, turn.answers.groups, strict=True):
             targets = tokens[:, 1:]
             start = take(encoded.flatten(0, 1), rounds)
-            outputs = self.rnn.outputs(embed(tokens[:, :-1]), targets != PAD, weights, start)
-            chunks = self.dropout(outputs).flatten(0, 1).split(self.CHUNK)
+            chunks = self.states(embed(tokens[:, :-1]), start, weights).flatten(0, 1).split(self.CHUNK)
             losses = [
                 F.cross_entropy(self.words(chunk).float(), wanted, ignore_index=PAD, reduction="none")
                 for chunk, wanted in zip(chunks, targets.flatten().split(self.CHUNK), strict=True)
@@ -625,7 +629,7 @@ class VisDial(nn.Module):
 
     def encode(self, regions: Tensor, turn: Turn) -> Tensor:
         if self.cfg.feature_norm == "training_set":
-            regions = (regions - self.feature_mean) / (3 * self.feature_std)  # at 1, they would drown the question
+            regions = (regions - self.feature_mean) / (8 * self.feature_std)  # any larger, they saturate the tanh
         regions = to_autocast_dtype(regions)  # once, and not in each layer that reads them
         return self.encoder(self.embed, regions[:, None], turn)
 
@@ -652,11 +656,8 @@ class VisDial(nn.Module):
         start = self.encode(regions, turn)[0]
         tokens = [START]
         while tokens[-1] != END and len(tokens) <= self.cfg.max_length:
-            so_far = torch.tensor([tokens], device=start.device)
-            outputs = self.decoder.rnn.outputs(
-                self.embed(so_far), so_far != PAD, self.decoder.rnn.cast_weights(), start
-            )
-            logits = self.decoder.words(outputs[0, -1])
+            words = self.embed(torch.tensor([tokens], device=start.device))
+            logits = self.decoder.words(self.decoder.states(words, start, self.decoder.rnn.cast_weights())[0, -1])
             logits[[PAD, START, UNKNOWN]] = -math.inf
             tokens.append(int(logits.argmax()))
         return [token for token in tokens if token not in (START, END)]

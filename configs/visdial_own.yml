@@ -8,6 +8,7 @@ min_count: 1
 encoder: hciae
 p1: false  # your answers may well depend on earlier rounds
 decoder: gen  # writes its answers; disc picks from those of the training set
+shortcut: true
 embedding_size: 64
 hidden_size: 128
 layers: 1

@@ -392,7 +392,7 @@ def read_labelled(
 ) -> Split:
     """A split to train on or to score, from its `cache`, or else parsed up to `limit` dialogs.
 
-    Dense annotations are read from `dense_path` or from beside it: for val, and where only the annotated dialogs are wanted.
+    Dense annotations, at `dense_path` or beside it, are read for val, and where only annotated dialogs are wanted.
     """
     dense_names = [file.format(split=name) for file in DENSE_FILES]
     dense_path = dense_path or look_for([path.parent], *dense_names)

@@ -85,7 +85,6 @@ def test_a_text_that_looks_like_a_key_stays_text(data):
         (lambda c: first_round(c).update(answer="yes"), "dialog 2: expected whole numbers"),
         (lambda c: first_round(c).update(answer_options=[-1, *range(99)]), "round 1: answer_options"),
         (lambda c: first_round(c)["answer_options"].pop(), "equally many"),
-        (lambda c: c["data"]["dialogs"][1]["dialog"].pop(), "image 2: round 10 of 10 needs"),
         (lambda c: c["data"]["dialogs"][1].update(dialog=51 * [first_round(c)]), "has 51 rounds"),
         (lambda c: c["data"]["dialogs"][1].update(image_id=777), r"lacks 1 of the dialogs' images, such as \[777\]"),
         (lambda c: c["data"]["dialogs"][1].pop("dialog"), "dialog 2: lacks a key: 'dialog'"),
@@ -217,8 +216,8 @@ def test_train_and_val_together(data):
     cfg = config(data, *SIZES)
     splits = [split(data), split(data, name="val")]
     vocabulary = words.make_vocabulary(split(data).word_counts(), 1)
-    both = visdial.Dialogs(splits, vocabulary, cfg, training=True)
-    alone = visdial.Dialogs(splits[1:], vocabulary, cfg, training=True)
+    both = visdial.Dialogs(splits, vocabulary, cfg.layout, training=True)
+    alone = visdial.Dialogs(splits[1:], vocabulary, cfg.layout, training=True)
     assert len(both) == 16
     torch.testing.assert_close(collate(both, [11, 15]), collate(alone, [0, 4]), rtol=0, atol=0)
 

@@ -163,7 +163,7 @@ def test_stage_2_sums_over_the_batch(dialogs):
 
 def test_generative_scores_do_not_depend_on_the_chunks_or_buckets(dialogs, monkeypatch):
     model, dataset = tiny_model(dialogs, *MODELS["lf_gen"])
-    dataset = visdial.Dialogs(dataset.splits, model.vocabulary, dataset.cfg, training=False)
+    dataset = visdial.Dialogs(dataset.splits, model.vocabulary, dataset.cfg.layout, training=False)
     whole = scores_of(model, dataset)
     monkeypatch.setattr(visdial.Generative, "CHUNK", 100)
     monkeypatch.setattr(buckets, "MIN_TEXTS", 2)
