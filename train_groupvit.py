@@ -115,6 +115,7 @@ class Config(common.RunConfig):
     mask_size: int = 448  # short side to which an image is scaled for segmentation
     window: int = 448  # side of the windows, which overlap by half; 2048 takes each image whole
     background_threshold: Share | Literal["auto"] = "auto"  # groups that score less; auto: 0.95, on Context 0.35
+    background_words: list[str] = field(default_factory=list)  # what the background is, such as sky; replaces that
     person_size: list[int] = field(default_factory=lambda: [384, 128])  # to which ReID test images are squeezed
 
     is_pretrained = True
@@ -727,6 +728,8 @@ def group_scores(model: GroupViT, features: Tensor, classes: Tensor, background:
         return scores
     best = scores.amax(2, keepdim=True)
     is_background = best < best.amax(1, keepdim=True).clamp(max=background.threshold)
+    if model.cfg.background_words:
+        is_background = logits.argmax(2, keepdim=True) >= len(classes)
     return torch.cat([is_background.to(scores.dtype), scores], dim=2)
 
 
@@ -757,8 +760,8 @@ def find_background(model: GroupViT, classes: Sequence[str], dataset: str = "") 
     threshold = model.cfg.background_threshold
     if threshold == "auto":
         threshold = 0.35 if dataset == "context" else 0.95
-    rivals = model.embed_classes(["", "background"], "mask_templates")
-    return Background(threshold, rivals if len(classes) <= NEAREST else rivals[:0])
+    rivals = model.embed_classes(model.cfg.background_words or ["", "background"], "mask_templates")
+    return Background(threshold, rivals if model.cfg.background_words or len(classes) <= NEAREST else rivals[:0])
 
 
 def segment(model: GroupViT, pixels: Tensor, classes: Tensor, background: Background | None) -> Tensor:
