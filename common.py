@@ -105,6 +105,7 @@ class RunConfig:
     device: Literal["auto", "cpu", "cuda"] = "auto"  # auto: cuda where there is a GPU
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # auto: bf16 where native, fp16 on older GPUs
     compile: bool | Literal["auto"] = "auto"  # torch.compile for the @compiled blocks, in training; auto: off
+    deterministic: bool = False  # only GPU kernels that repeat exactly; slower, and an operation that has none is named
     timeout_minutes: Count | None = None  # for which a process waits for the others; default: 10 on GPUs, else 30
     log_every: Count = 20  # steps between log lines
     save_every: Count = 1000  # steps between numbered checkpoints; last.pt is also saved every 10 minutes
@@ -343,6 +344,12 @@ def tune_process(device: torch.device, precision: str) -> int:
         ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD
         ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
     return own_cpus
+
+
+def use_deterministic_kernels() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which older cuBLAS needs for that
+    torch.backends.cudnn.benchmark = False
+    torch.use_deterministic_algorithms(True)
 
 
 def count_workers(cfg: RunConfig, device: torch.device, cpus: int) -> int:
@@ -1192,7 +1199,8 @@ def spec_for(
 ) -> Spec[ConfigT]:
     """The same, for a `checkpoint` that has been read."""
     saved = checkpoint["config"] if is_ours(checkpoint) else {}
-    require(saved or not resuming, f"{path}: not one of our runs; start from it with --weights")
+    can_resume = saved and "updater" in checkpoint
+    require(can_resume or not resuming, f"{path}: not one of our runs; start from it with --weights")
     require(saved or config, "--config is needed, unless --weights or --resume is one of our checkpoints")
     unknown = ", ".join(sorted(saved.keys() - typing.get_type_hints(schema))[:3])
     require(not unknown or (config and not resuming), f"{path}: is another script's, with keys such as {unknown}")
@@ -1407,6 +1415,9 @@ class Run(typing.Generic[ConfigT]):
             self.device = init_distributed(self.cfg.device, self.peers, self.cfg.timeout_minutes)
             self.dtype = choose_precision(self.cfg.precision, self.device)
             cpus = tune_process(self.device, self.cfg.precision)
+            if self.cfg.deterministic:
+                use_deterministic_kernels()
+                cleanup.callback(torch.use_deterministic_algorithms, False)
             self.workers = count_workers(self.cfg, self.device, cpus)
             cleanup.push(self._explain_out_of_memory)
             cleanup.callback(_kill_workers)
@@ -1556,6 +1567,8 @@ class Progress:
         self.step: int = saved.get("step", 0)  # optimizer steps taken
         self.scored_step: int = saved.get("scored_step", -1)
         self.best: dict[str, float] = saved.get("best", {})
+        self._start = time.monotonic() - saved.get("seconds", 0)
+        self._from_weights = bool(run.spec.started_from)
         self.total_steps = run.cfg.epochs * order.steps_per_epoch
         pause = self.total_steps if run.cfg.max_steps is None else run.cfg.max_steps
         self.last_step = max(self.step, min(self.total_steps, pause))  # of this launch
@@ -1573,6 +1586,11 @@ class Progress:
         """That of the latest step, from 1."""
         return max(self.step - 1, 0) // self.order.steps_per_epoch + 1
 
+    @property
+    def seconds(self) -> float:
+        """Of training and scoring, over all launches."""
+        return time.monotonic() - self._start
+
     def log_due(self) -> bool:
         return self.step % self.cfg.log_every == 0 or self.step == self.last_step
 
@@ -1581,7 +1599,11 @@ class Progress:
         return self.step > 0 and (self.step % period == 0 or self.step == self.total_steps)
 
     def evaluation_due(self) -> bool:
-        return self.scored_step != self.step and (self.evaluation_scheduled() or self.step == self.last_step)
+        """Also at a pause, and before the first step from --weights."""
+        is_start = self.step == 0 and self._from_weights
+        return self.scored_step != self.step and (
+            self.evaluation_scheduled() or self.step == self.last_step or is_start
+        )
 
 
 def _with_prefixes(scores: Scores) -> dict[str, float]:
@@ -1598,7 +1620,7 @@ class Log(MetricLogger):
 
     RATES = ("lr", "min_lr")  # logged as they stand, where other values are averaged
 
-    def __init__(self, run: Run, progress: Progress) -> None:
+    def __init__(self, run: Run, progress: Progress, model: nn.Module) -> None:
         super().__init__()
         self.folder = run.folder
         self.progress = progress
@@ -1627,6 +1649,9 @@ class Log(MetricLogger):
             f" {progress.order.micro_batches} micro-batch(es); {run.device.type},"
             f" {str(run.dtype).removeprefix('torch.')}, {run.workers} workers"
         )
+        total = sum(parameter.numel() for parameter in model.parameters())
+        trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        self.folder.say(f"{total:,} parameters, of which {trained:,} are trained")
         self._bar = run.cleanup.enter_context(progress_bar(initial=progress.step, total=progress.last_step))
 
     def update(self, n: float = 1, **values: float | Tensor) -> None:
@@ -1690,9 +1715,9 @@ class Log(MetricLogger):
     def write_outcome(self) -> None:
         progress = self.progress
         outcome = "finished" if progress.step >= progress.total_steps else "paused"
-        self.folder.say(
-            f"{outcome} at step {progress.step} of {progress.total_steps}; the weights are in {self.folder.path}"
-        )
+        place = f"{outcome} at step {progress.step} of {progress.total_steps}"
+        total = timedelta(seconds=round(progress.seconds))
+        self.folder.say(f"{place}; total time {total}; the weights are in {self.folder.path}")
 
     def _write_row(self, values: Mapping[str, float]) -> None:
         if is_main_process():
@@ -1862,6 +1887,7 @@ class Checkpoints:
             "config": vars(self.run.cfg),
             "step": progress.step,
             "scored_step": progress.scored_step,
+            "seconds": progress.seconds,
             "best": progress.best,
             "samples": progress.order.samples,
             "data_path": str(self.run.cfg.data_path.resolve()),

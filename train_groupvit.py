@@ -409,7 +409,7 @@ class ImageEncoder(nn.Module):
         inherited = None
         assignments = []
         for stage in self.stages[:-1]:
-            group_tokens = stage.group_tokens.expand(len(x), -1, -1)
+            group_tokens = stage.group_tokens.expand(x.shape[0], -1, -1)
             if stage.inherit:
                 group_tokens = group_tokens + stage.inherit(inherited)
             joined = stage(torch.cat([x, group_tokens], dim=1))
@@ -992,7 +992,7 @@ def train(run: common.Run[Config]) -> None:
     progress = common.Progress(run, order, dataset)
     extra = {"tokenizer": model.tokenizer.definition, "templates": model.templates}
     checkpoints = common.Checkpoints(run, progress, model, ema, updater, scheduler, extra)  # restores them, if resuming
-    log = common.Log(run, progress)
+    log = common.Log(run, progress, model)
     keys = order.batches(progress.steps_left, choose_shuffle(dataset, order, cfg))
     batches = run.training_batches(dataset, keys, order.parts, progress.unreadable)
 

@@ -300,7 +300,7 @@ class CoordConv(nn.Conv2d):
     def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
         if self.planes is None:
             return super().forward(x)
-        planes = self.planes.expand(len(x), -1, -1, -1)
+        planes = self.planes.expand(x.shape[0], -1, -1, -1)
         if gate is not None:
             planes = torch.cat([planes, planes[:, :2] * gate], 1)
         layout = torch.contiguous_format if x.is_contiguous() else torch.channels_last  # or cat would drop it
@@ -957,7 +957,7 @@ def train(run: common.Run[Config]) -> None:
     progress = common.Progress(run, order, dataset)
     extra = {"scheme": {key: getattr(cfg, key) for key in scheme}}
     checkpoints = common.Checkpoints(run, progress, model, ema, updater, scheduler, extra)  # restores them, if resuming
-    log = common.Log(run, progress)
+    log = common.Log(run, progress, model)
     batches = run.training_batches(dataset, order.batches(progress.steps_left), order.parts, progress.unreadable)
 
     model.train()

@@ -465,9 +465,9 @@ class ImageTower(nn.Module):
         side = self.patches.shape[-1]
         squares = clips.flatten(0, 1).unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 1, 4, 5)
         x = F.linear(squares.flatten(3).flatten(1, 2), self.patches.flatten(1))
-        x = torch.cat([self.class_token.expand(len(x), 1, -1), x], 1) + self.positions  # (B T, N, W)
+        x = torch.cat([self.class_token.expand(x.shape[0], 1, -1), x], 1) + self.positions  # (B T, N, W)
         context = None
-        class_tokens = torch.zeros(len(x), 1, dtype=torch.int64, device=x.device)
+        class_tokens = torch.zeros_like(x[:, :1, 0], dtype=torch.int64)
         for depth, block in enumerate(self.blocks):
             if depth < len(self.prompts):
                 x = overwrite(x, len(self.positions), self.prompts[depth])
@@ -974,7 +974,7 @@ def train(run: common.Run[Config]) -> None:
     ema = common.EMA(model, cfg.ema_decay) if cfg.ema else None
     progress = common.Progress(run, order, dataset, len(videos.missing))
     checkpoints = common.Checkpoints(run, progress, model, ema, updater, scheduler, extra)  # restores, if resuming
-    log = common.Log(run, progress)
+    log = common.Log(run, progress, model)
     batches = mixing_batches(run, dataset, order, progress)
     encoded = None
 

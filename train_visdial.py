@@ -611,6 +611,7 @@ class Dictionary(nn.Module):
 
 
 class VisDial(nn.Module):
+    decoder: Any
     backbone: Mapping[str, str] = {}  # of its features, if tools.features made them
 
     def __init__(self, cfg: Config, vocabulary: Sequence[str]) -> None:
@@ -941,7 +942,7 @@ def train(run: common.Run[Config], dictionary: Sequence[Path] = ()) -> None:
     extra = {"vocabulary": model.vocabulary, "backbone": model.backbone, "feature_size": model.cfg.feature_size}
     extra["answers"] = splits[0].frequent_answers(5000)  # for tools.ask
     checkpoints = common.Checkpoints(run, progress, model, ema, updater, scheduler, extra)  # restores them, if resuming
-    log = common.Log(run, progress)
+    log = common.Log(run, progress, model)
     batches = training_batches(run, dataset, progress)
 
     model.train()

@@ -100,7 +100,7 @@ def _read_kaggles_flickr30k(path: Path, lines: Iterable[tuple[str, str]]) -> lis
 
 def read_flickr_tokens(path: Path) -> list[Row]:
     """Lines of `IMAGE#NUMBER CAPTION`. Flickr8k lists each split's images in a file beside it."""
-    splits = {}
+    splits: dict[str, str | None] = {}
     for listing in path.parent.glob("*Images.txt"):
         split = split_named(listing.stem.removesuffix("Images").rpartition(".")[2])
         splits |= {name: split for _, name in read_lines(listing)}

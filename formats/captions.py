@@ -105,8 +105,10 @@ def read_training_pairs(
         for image, texts, person in records:
             identities += len(texts) * [numbers.setdefault(image if person is None else (path, person), len(numbers))]
     samples = _require_pairs(parts, paths, "train")
-    of_shards = np.arange(len(numbers), len(numbers) + len(samples) - len(identities)) if identities else []
-    return Pairs(samples, np.concatenate([of_shards, identities]).astype(np.int64) if identities else None)
+    if not identities:
+        return Pairs(samples, None)
+    of_shards = len(numbers) + np.arange(len(samples) - len(identities))
+    return Pairs(samples, np.concatenate([of_shards, identities]))
 
 
 def read_test_pairs(

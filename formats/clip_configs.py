@@ -42,6 +42,8 @@ def _from_transformers(settings: Mapping[str, Any], source: object) -> Architect
     kind = settings.get("model_type", "clip")
     require(kind in ("clip", "xclip", "siglip", "siglip2"), f"{source}: its model_type is {kind}, not CLIP or SigLIP")
     # A config leaves out the values that are CLIP's defaults.
+    image: dict[str, Any]
+    text: dict[str, Any]
     image, text = (
         {"hidden_size": width, "num_attention_heads": width // HEAD_SIZE, "hidden_act": "quick_gelu"}
         | (settings.get(f"{tower}_config") or {})

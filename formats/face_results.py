@@ -36,8 +36,8 @@ class Found:
 
     @property
     def confidence(self) -> float:
-        """The detector's score, discounted for wide heatmaps: by half at a tenth of the box."""
-        return self.score / (1 + (10 * self.uncertainty.mean() / self.box[2]) ** 2)
+        """The detector's score, discounted for wide heatmaps: by half at a seventh of the box."""
+        return self.score / (1 + (7 * self.uncertainty.mean() / self.box[2]) ** 4)
 
     def record(self) -> dict[str, Any]:
         return {

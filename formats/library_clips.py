@@ -54,7 +54,7 @@ class PatchEncoder(Encoder):
         side = self.tower.config.patch_size
         squares = clips.flatten(0, 1).unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 4, 5, 1)
         patches = squares.flatten(3).flatten(1, 2)
-        grids = torch.full((len(patches), 2), squares.shape[1])
+        grids = torch.full((patches.shape[0], 2), squares.shape[1])
         return self.encode(patches, torch.ones_like(patches[..., 0]), grids).unflatten(0, clips.shape[:2]), None
 
 
@@ -109,7 +109,7 @@ def _by_transformers(architecture: Architecture, initialise: bool) -> Library:
 def _by_open_clip(architecture: Architecture) -> Library:
     open_clip = import_optional("open_clip", "this backbone", "open_clip_torch")
     settings = architecture.settings
-    image = dict(settings["vision_cfg"], timm_model_pretrained=False)
+    image: dict[str, Any] = dict(settings["vision_cfg"], timm_model_pretrained=False)
     needs_hub = settings["text_cfg"].get("hf_model_name") or ":" in image.get("timm_model_name", "")
     require(not needs_hub, "this open_clip model takes a tower from another model of the hub, which is not supported")
     is_quick = settings.get("quick_gelu", False)

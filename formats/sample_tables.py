@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import ConcatDataset
 
 from formats.masks import MaskSet
 
 
 def _described(samples: Any) -> Iterator[tuple[str, list[str]]]:
     """Each one's file and texts, without its image."""
-    for part in samples.datasets if isinstance(samples, ConcatDataset) else [samples]:
+    for part in getattr(samples, "datasets", [samples]):
         yield from map(part.describe, range(len(part)))
 
 

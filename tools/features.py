@@ -26,6 +26,7 @@ from formats.outputs import set_aside
 from formats.photo_features import GRID, Backbone, read_pixels
 
 PHOTOS_IN_A_PART = 256  # a stop loses no more than these
+Key = Any  # a photo's id, size and time
 Table = Any  # an open HDF5 file
 
 
@@ -64,9 +65,9 @@ def open_table(path: Path) -> Table:
         return import_optional("h5py", "features").File(path, locking=False)
 
 
-def encoded_in(paths: Sequence[Path], backbone: Backbone) -> dict[tuple[int, ...], tuple[Path, int]]:
+def encoded_in(paths: Sequence[Path], backbone: Backbone) -> dict[Key, tuple[Path, int]]:
     """Where this backbone's features lie, by the photo's id and stamp."""
-    places = {}
+    places: dict[Key, tuple[Path, int]] = {}
     for path in paths:
         with open_table(path) as table:
             if table.attrs.get("checksum") == backbone.record["checksum"]:
@@ -75,30 +76,28 @@ def encoded_in(paths: Sequence[Path], backbone: Backbone) -> dict[tuple[int, ...
     return places
 
 
-def encode(photos: Mapping[tuple[int, ...], Path], backbone: Backbone, parts: Path, workers: int) -> list[str]:
+def encode(photos: Mapping[Key, Path], backbone: Backbone, parts: Path, workers: int) -> list[str]:
     """Write their features into files in `parts`. Returns why some could not be read."""
     keys = list(photos)
     batches = [(0, list(indices)) for indices in common.rank_batches(range(len(keys)), 32)]
     unreadable: dict[int, str] = {}
     loaded = common.load_batches(Photos(list(photos.values())), batches, 0, workers, backbone.device, unreadable)
-    done: dict[tuple[int, ...], np.ndarray] = {}
+    done: dict[Key, np.ndarray] = {}
     for number, batch in enumerate(common.progress_bar(loaded, total=len(batches), desc="encoding"), 1):
         if batch is not None:
             indices, pixels = batch
             done |= dict(zip((keys[index] for index in indices), backbone(pixels).numpy(), strict=True))
         if done and (len(done) >= PHOTOS_IN_A_PART or number == len(batches)):
             path = parts / f"{len(list(parts.glob('*.h5')))}.h5"
-            with new_table(path, backbone, [key[0] for key in done], [(key[1], key[2]) for key in done]) as table:
+            with new_table(path, backbone, [key[0] for key in done], [key[1:] for key in done]) as table:
                 table["features"][:] = np.stack(list(done.values()))
             done = {}
     return list(unreadable.values())
 
 
-def merge(
-    path: Path, keys: Sequence[tuple[int, ...]], places: Mapping[Any, tuple[Path, int]], backbone: Backbone
-) -> None:
+def merge(path: Path, keys: Sequence[Key], places: Mapping[Key, tuple[Path, int]], backbone: Backbone) -> None:
     """A photo that could not be read keeps zeros, and a stamp that has it tried again."""
-    stamps = [(key[1], key[2]) if key in places else (-1, -1) for key in keys]
+    stamps = [key[1:] if key in places else (-1, -1) for key in keys]
     rows_by_file: dict[Path, list[tuple[int, int]]] = {}
     for row, key in enumerate(keys):
         if key in places:
@@ -140,7 +139,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if is_other:
             set_aside(target)
 
-    def find_encoded() -> dict[tuple[int, ...], tuple[Path, int]]:
+    def find_encoded() -> dict[Key, tuple[Path, int]]:
         return encoded_in([*args.data.glob(target.name), *parts.glob("*.h5")], backbone)
 
     known = find_encoded()
