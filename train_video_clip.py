@@ -327,7 +327,7 @@ class Block(nn.Module):
         q, k, v = self.project(self.norm1(x))
         if wanted is not None:
             x = take_rows(x, wanted)
-            q = q.take_along_dim(wanted[:, None, :, None], 2)
+            q = q.gather(2, wanted[:, None, :, None].expand(-1, q.shape[1], -1, self.head))
             visible = None if visible is None else take_rows(visible, wanted)
         return self.add_mlp(x + self.attend(q, k, v, None if visible is None else visible[:, None]))
 

@@ -63,7 +63,7 @@ def read_result(folder: Path) -> Result:
             rf"(?<!\d){config['seed']}(?!\d)", "*", start
         )  # each seed may have its own
     best = [name.removeprefix("best_") for name in metrics if name.startswith("best_")]
-    return Result(folder, keys, keys.pop("seed", 0), metrics, best or list(metrics)[:6], rows)
+    return Result(folder, keys, keys.pop("seed", 0), metrics, best, rows)
 
 
 def differing_keys(results: Sequence[Result]) -> list[str]:
@@ -134,6 +134,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     results = [read_result(folder) for folder in folders.values()]
     require(results, "RUN: expected a run's folder")
     names = args.scores or list(dict.fromkeys(name for result in results for name in result.headlines))
+    names = names or list(dict.fromkeys(name for result in results for name in result.scores))[:6]  # as after --eval
     for name in names:
         require(any(name in result.scores for result in results), f"--scores: no run has {name}")
     table = make_table(results, names)
