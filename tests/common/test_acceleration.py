@@ -14,6 +14,7 @@ from tests.support import assert_same_run, log, needs_gpu, slow
 from tests.video_clip import support as video_support
 
 
+@pytest.mark.thorough
 def test_without_a_compiler_a_run_says_so_and_trains(tasks, tmp_path):
     task = tasks("star")
     assert "absent++ is not installed" in task.start(tmp_path, "compile=true", env={"CXX": "absent++"}).end().out
@@ -28,6 +29,7 @@ before(common.Log, "end_step", lambda _: print("graphs:", counters["stats"]["uni
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("backend", ["eager", slow("inductor")])
 @pytest.mark.parametrize(
     ("name", "opt"),

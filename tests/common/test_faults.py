@@ -40,7 +40,7 @@ before(torch, "save", lambda *_: time.sleep(0.1))
 """
 
 
-@pytest.mark.usually("star")
+@pytest.mark.thorough
 @pytest.mark.parametrize("ranks", [slow(1), 2])
 def test_kill_9_at_random_moments(task, tmp_path, ranks, thorough):
     """The victim is any one process: a rank, a loader or torchrun. A third of the kills take all of them in a save."""
@@ -86,7 +86,7 @@ def strike():
         {action}
         time.sleep(1)
 os.register_at_fork(after_in_parent=strike)
-before(script, "draw_evaluation", lambda *_: time.sleep(5))
+before(script.face_pictures, "draw_evaluation", lambda *_: time.sleep(5))
 """
     job = tasks("star").start(tmp_path, "workers=1", "epochs=9", sabotage=sabotage).end(status)
     assert "scores at step" not in job.out and "Exception ignored" not in job.err
@@ -119,7 +119,7 @@ def test_a_signal_to_any_rank_stops_all_at_one_step(task, tmp_path):
     assert_same_run(tmp_path, task.unbroken(*opts, ranks=2))
 
 
-@pytest.mark.usually("groupvit")
+@pytest.mark.thorough
 def test_a_signal_in_an_evaluation_does_not_wait_for_it(task, tmp_path):
     sabotage = f"before(common.Run, 'test_batches', lambda *_: (rank and {send(signal.SIGTERM)}, time.sleep(1000)))"
     task.start(tmp_path, ranks=2, sabotage=sabotage).end(143)
@@ -176,6 +176,7 @@ def test_only_usr1_requeues_and_only_once_after_the_save(tasks, tmp_path, number
     assert (tmp_path / "calls").read_text() == asked
 
 
+@pytest.mark.thorough
 def test_a_requeued_job_does_not_rewind_to_its_resume_file_again(tasks, tmp_path):
     task, flags = tasks("star"), ("--resume", tmp_path / "step_00000002.pt")
     task.start(tmp_path, "save_every=2", "max_steps=3").end()
@@ -183,6 +184,7 @@ def test_a_requeued_job_does_not_rewind_to_its_resume_file_again(tasks, tmp_path
     assert "resuming at step 4 " in task.start(tmp_path, flags=flags, env={"SLURM_RESTART_COUNT": "1"}).end().out
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("number", "ranks"), [slow(signal.SIGINT, 2), (signal.SIGKILL, 1)])
 def test_a_signal_to_torchrun_alone_saves_and_leaves_no_rank_behind(tasks, tmp_path, number, ranks):
     arguments = tasks("star").arguments(tmp_path, "epochs=1000", "eval_every=1000", "workers=1")

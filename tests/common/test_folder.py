@@ -143,6 +143,7 @@ def test_a_users_own_predictions_and_the_files_that_they_name_stay(tmp_path):
     assert (tmp_path / "predictions.1.json").read_text() == mine["predictions.json"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["video_clip", "groupvit"])
 def test_more_epochs_warm_the_rate_up_again(tasks, tmp_path, name):
     task = tasks(name)

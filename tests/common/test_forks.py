@@ -41,7 +41,7 @@ def changed_copy(section, task, folder):
     return folder
 
 
-@pytest.mark.usually("groupvit")
+@pytest.mark.thorough
 def test_the_files_that_the_manual_names_are_a_whole_fork(task, tmp_path):
     script = f"train_{task.name}.py"
     for name in ("configs", "formats"):
@@ -105,6 +105,7 @@ def test_star_needs_only_the_core_packages(core_only, drawn, tmp_path):
     assert checkpoint(tmp_path)["step"] == 2
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("name", "package"), [("groupvit", "tokenizers"), ("visdial", "h5py")])
 def test_a_missing_format_library_is_named(core_only, tasks, tmp_path, name, package):
     (line,) = core_only(ROOT / f"train_{name}.py", *tasks(name).arguments(tmp_path), status=2).stderr.splitlines()
@@ -155,6 +156,7 @@ def test_the_scripts_have_the_same_parts_in_the_same_order():
         assert [part for part in names if part in parts] == parts, name
 
 
+@pytest.mark.thorough
 def test_an_installed_wheel_finds_its_configs_by_name(drawn, tmp_path):
     source, site, work = (tmp_path / name for name in ("source", "site", "work"))
     for name in ("configs", "formats", "tools"):

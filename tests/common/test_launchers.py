@@ -124,6 +124,7 @@ def test_a_closed_standard_output_and_a_huge_seed(tasks, tmp_path):
     assert "seed: expected int from 0 to below 2^64" in task.start(tmp_path, f"seed={2**64}").refusal()
 
 
+@pytest.mark.thorough
 def test_meters_gather_and_gradients_on_three_processes():
     done = launch(*TORCHRUN, "--nproc-per-node=3", "-m", "tests.common.collectives", cwd=ROOT)
     assert "all agree" in done.stdout

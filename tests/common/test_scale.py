@@ -120,6 +120,7 @@ USUAL = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("write", USUAL, ids=lambda write: write.__name__)
 def test_ten_times_the_data_takes_at_most_ten_times_the_calls_and_memory(write, tmp_path, thorough, monkeypatch):
     monkeypatch.setattr(sys, "intern", str)  # pathlib's calls now and then reallocate the whole interpreter's table
@@ -150,7 +151,7 @@ before(common.Log, "write_steps", weigh)
 """
 
 
-@pytest.mark.usually("star")
+@pytest.mark.thorough
 def test_host_memory_stays_flat(task, tmp_path, thorough):
     steps = 1976 if thorough else 76  # three quarters are a multiple of 57, the keys that itertools.tee holds on to
     opts = f"epochs={math.ceil(steps / task.steps_per_epoch) + 9}", f"max_steps={steps}", f"log_every={steps // 4}"

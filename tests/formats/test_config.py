@@ -55,7 +55,7 @@ def test_the_declared_type_decides_in_files_and_overrides(tmp_path, key, text, v
         ("epochs: 1.5", r"recipe.yml:1: epochs: expected int from 1, got '1.5'"),
         ("lr: nan", "lr: expected float"),
         ("ema: maybe", "ema: expected bool"),
-        ("optimizer: lion", "optimizer: expected adam or sgd or rmsprop"),
+        ("optimizer: lion", "optimizer: expected adam or adamw or sgd or rmsprop"),
         ("milestones: 3", r"milestones: expected list\[int\]"),
         ("edges: &a [*a]", "nested past"),
         ("lr: [1", "recipe.yml:1: not valid YAML"),

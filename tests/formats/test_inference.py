@@ -129,7 +129,7 @@ def test_shards_and_rows_that_are_marked_for_testing_are_not_trained_on(tmp_path
     with pytest.raises(UserError, match="only test files"):
         training_pairs(tmp_path / "a")
     tree(tmp_path / "b", {"a.jpg": picture(), "a.csv": "image,caption,split\na.jpg,x,test\na.jpg,y,Testing"})
-    with pytest.raises(UserError, match="marks no row for train, but 2 for test"):
+    with pytest.raises(UserError, match="no row is for train; it has 2 for test"):
         training_pairs(tmp_path / "b")
 
 

@@ -31,7 +31,7 @@ def test_a_step_never_waits_for_the_device():
 def test_no_tensor_is_left_on_the_host():
     model, cfg = tiny_model("image_size=[48,16]", device="meta")
     batch = collate(random_pairs(2, cfg))
-    pixels, erased, texts = common.to_device(batch, torch.device("meta"))
+    pixels, erased, texts, _ = common.to_device(batch, torch.device("meta"))
     outputs = model.head(model.encoders(groupvit.normalise(pixels, erased), texts))
     groupvit.compute_losses(outputs, [batch], model, cfg)["loss"].backward()
     assert all(parameter.grad.is_meta for parameter in model.parameters())

@@ -266,7 +266,8 @@ def test_ranking_equals_the_definition(data):
             [*(ranks[0] <= k for k in (1, 5, 10)), np.mean(precisions), precisions[-1]] if ranks else [0] * 5
         )
     actual = groupvit.rank_gallery(torch.tensor(similarity).float(), torch.tensor(queries), torch.tensor(gallery))
-    np.testing.assert_allclose(actual, 100 * np.array(expected, float))
+    np.testing.assert_allclose(actual[:, :5], 100 * np.array(expected, float))
+    assert actual[:, 5].tolist() == np.argmax(similarity, 1).tolist()
 
 
 def test_the_authors_trainer_file(tmp_path, monkeypatch):

@@ -139,8 +139,10 @@ def test_fine_tuning_on_other_points_with_the_manuals_fresh(authors_file, author
     model = star.build_model(spec)
     assert model.stacks[0].heads["heat"].out_channels == 68
     assert torch.equal(model.stem[0].weight, authors_state["pre.0.conv.weight"])
-    with pytest.raises(UserError, match="other points or edges"):
+    with pytest.raises(UserError, match="for 98 points, not 68"):
         star.load(authors_file, "300w", opt)
+    with pytest.raises(UserError, match="other points or edges"):
+        star.load(authors_file, "wflw", "edges=[[0,1]]")
 
 
 @pytest.mark.parametrize(

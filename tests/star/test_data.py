@@ -203,7 +203,7 @@ def test_image_modes(tmp_path, mode):
 
 
 def test_augmented_points_stay_on_their_pixels(tmp_path, monkeypatch):
-    monkeypatch.setattr(star, "distort_colours", lambda pixels: pixels)
+    monkeypatch.setattr(star, "distort_colours", lambda pixels, _: pixels)
     points = np.array([(30.0, 40), (70, 40), (50, 66)])  # one blob in each colour
     y, x = np.mgrid[:100, :110]
     blobs = [255 * np.exp(-((x - a) ** 2 + (y - b) ** 2) / 8) for a, b in points]

@@ -52,6 +52,7 @@ def test_the_watch_for_waits_sees_them():
         assert waits.found
 
 
+@pytest.mark.thorough
 def test_a_whole_step_on_the_meta_device(monkeypatch):
     """A tensor left on the CPU, or a value read back, raises here."""
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_, **__: None)

@@ -44,7 +44,7 @@ def test_closed_form_axes_diagonalise(seed):
 def test_awing_has_no_gradient_at_its_target():
     target = torch.rand(1, 2, 6, 6, generator=torch.Generator().manual_seed(0))
     exact = target.clone().requires_grad_()
-    star.awing_losses([exact], target)[0].backward()
+    star.awing_losses([exact], target, torch.ones(1))[0].backward()
     assert exact.grad.abs().max() < 1e-9
 
 

@@ -60,7 +60,9 @@ def test_training_pass(authors_state, monkeypatch):
     outputs = model(IMAGES)
     check(landmarks(outputs), "train_landmarks", 1e-4)
     parts = [[star.star_loss(maps["fused"], targets["labels"]) for maps in outputs]]
-    parts += [star.awing_losses([maps[name] for maps in outputs], targets[name]) for name in ("point", "edge")]
+    parts += [
+        star.awing_losses([maps[name] for maps in outputs], targets[name], torch.ones(1)) for name in ("point", "edge")
+    ]
     check(torch.stack([torch.stack(part) for part in parts], 1), "train_losses", rtol=1e-4)
     monkeypatch.setattr(star, "draw_targets", lambda *_: targets)
     total = star.compute_losses(outputs, star.Batch(None, None), model, cfg)["loss"]
@@ -119,7 +121,9 @@ def test_plain_distances(kind):
 
 
 def test_awing():
-    pair = value_and_gradient_norm(lambda x: star.awing_losses([x], INPUTS["map_u"] ** 8)[0], INPUTS["map_pred"])
+    pair = value_and_gradient_norm(
+        lambda x: star.awing_losses([x], INPUTS["map_u"] ** 8, torch.ones(1))[0], INPUTS["map_pred"]
+    )
     check(pair, "awing", rtol=1e-4)
 
 

@@ -30,6 +30,7 @@ def outputs_of(folder, pixels):
     )
 
 
+@pytest.mark.usually("star")
 def test_weights_alone_score_the_same_and_cannot_resume(task, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "write_onnx", lambda *_: None)
     best = min(task.unbroken().glob("best_ema_*.pt"))
@@ -80,6 +81,7 @@ def test_probabilities_are_those_of_the_script(tasks, tmp_path, name, shape):
     np.testing.assert_allclose(found["probabilities"], expected, atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_a_file_that_differs_is_not_written(tmp_path):
     noisy = export.Graph((4, 4, 3), lambda pixels: {"sum": pixels.float().mean((1, 2)) + torch.rand(3)}, {})
     with pytest.raises(UserError, match="onnxruntime differs from PyTorch"):

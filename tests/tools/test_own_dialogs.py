@@ -25,7 +25,7 @@ from tools import ask, features
 
 COLOURS = ["red", "green", "blue", "yellow"]
 NAMES = ["Max", "Luna", "Otto", "Pip"]
-SMALL = ["embedding_size=16", "hidden_size=32", "min_epoch=320", "lr=2e-2", "dropout_fc=0", "eval_every=8"]
+SMALL = ["embedding_size=16", "hidden_size=64", "min_epoch=480", "lr=1e-2", "dropout_fc=0", "eval_every=8"]
 
 
 def write_dialogs(folder, train, val):

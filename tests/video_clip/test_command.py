@@ -163,6 +163,7 @@ def test_base_to_novel_with_shots(clips, tmp_path):
     assert scores["top5"] == 100
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("config", RECIPES, ids=lambda path: path.stem)
 def test_every_config_trains_and_scores(clips, tmp_path, monkeypatch, config):
     monkeypatch.chdir(tmp_path)

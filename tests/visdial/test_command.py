@@ -172,7 +172,7 @@ def test_broken_features_are_resampled_in_training_and_never_hidden_in_a_score(d
     ("opts", "message"),
     [
         (["loss=r3"], "give stage 1's with --weights"),
-        (["loss=r5"], "loss: expected ce or r0"),
+        (["loss=r5"], "loss: expected ce or qt or r0"),
         (["loss=r3", "decoder=gen"], "needs decoder=disc"),
         (["encoder=lf", "p1=true"], "lf has no such version"),
         (["glove=absent.txt"], "absent.txt: No such file"),
@@ -197,7 +197,11 @@ def test_weights_that_do_not_fit_are_refused(trained, tmp_path):
     rva = made_up("rva_qi")
     refused(checkpoint(trained), "p1: .* was trained with True", "p1=false", "feature_size=2048")
     refused(torch.load(REFERENCE.parent / "format_1.pt"), "another script's")
-    refused({"model": state}, "as encoder=hciae p1=True decoder=disc: its tensors do not fit", "encoder=hciae")
+    refused(
+        {"model": state},
+        "as encoder=hciae p1=True decoder=disc dictionary=none: its tensors do not fit",
+        "encoder=hciae",
+    )
     refused({"model": state}, "has 183 words, but .* gives", "encoder=lf", "min_count=20")
     refused({"model": state | {"decoder.word_embed.weight": torch.zeros(183, 300)}}, "two word embeddings differ")
     refused(
