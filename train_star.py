@@ -689,7 +689,7 @@ def compute_losses(
     if cfg.heat_weight:
         parts["heat"] = [cfg.heat_weight * heat_loss(maps["fused"], targets["labels"]) for maps in outputs]
     if isinstance(model, StackedHourglass):
-        unlabelled = batch.points[..., 0].isnan()  # (B, P)
+        unlabelled = targets["labels"][..., 0].isnan()  # (B, P)
         on_edge = cast(Stack, model.stacks[0]).on_edge.flatten(1)  # (P, E)
         counts = {"point": ~unlabelled, "edge": unlabelled.float() @ on_edge == 0}
         for name in filter(targets.__contains__, counts):
