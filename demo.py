@@ -229,12 +229,12 @@ THINGS = {
     "flower": ((235, 90, 220), 16, 0.7),
     "cloud": ((240, 240, 245), 12, 0.85),
 }
-GROUNDS = {"sand": (150, 130, 95), "slate": (75, 85, 100), "moss": (80, 95, 65), "mud": (90, 65, 55)}
+GROUNDS = {"sand": (185, 160, 120), "slate": (75, 85, 110), "moss": (70, 95, 55), "mud": (90, 55, 45)}
 
 
 def draw_scene(random: np.random.Generator, names: Iterable[str], ground: str) -> tuple[Image.Image, Image.Image]:
     """A photo of 64 x 64 pixels with up to two things, and its mask."""
-    cells = (GROUNDS[ground] + random.integers(-15, 16, (4, 4, 3))).astype(np.uint8)
+    cells = (GROUNDS[ground] + random.integers(-10, 11, (4, 4, 3))).astype(np.uint8)
     photo = Image.fromarray(cells).resize((64, 64))
     mask = Image.new("L", (64, 64))
     angle = random.uniform(0, 2 * np.pi)

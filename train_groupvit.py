@@ -82,6 +82,7 @@ class Config(common.RunConfig):
     groups: list[Count] = field(default_factory=lambda: [64, 8])  # tokens that leave it
     drop_path: BelowOne = 0.1  # stochastic depth in the last block; it rises linearly from 0
     gumbel: bool = True  # add noise to the assignments in training
+    small_group: Amount = 0  # tokens at which a group is half replaced by the mean of the groups; not the paper's
     text_width: Count = 256  # of the text encoder
     text_heads: Count = 4  # of its attention
     text_depth: Count = 12  # its blocks
@@ -115,7 +116,7 @@ class Config(common.RunConfig):
     mask_size: int = 448  # short side to which an image is scaled for segmentation
     window: int = 448  # side of the windows, which overlap by half; 2048 takes each image whole
     background_threshold: Share | Literal["auto"] = "auto"  # groups that score less; auto: 0.95, on Context 0.35
-    background_words: list[str] = field(default_factory=list)  # what the background is, such as sky; replaces that
+    background_words: list[str] = field(default_factory=list)  # such as sky: groups like these are background
     person_size: list[int] = field(default_factory=lambda: [384, 128])  # to which ReID test images are squeezed
 
     is_pretrained = True
@@ -133,7 +134,8 @@ class Config(common.RunConfig):
     @staticmethod
     def model_keys() -> set[str]:
         image = {"image_size", "patch", "position_grid", "width", "heads", "depths", "group_tokens", "groups"}
-        return image | {"text_width", "text_heads", "text_depth", "text_length", "projector_width", "embedding_size"}
+        text = {"text_width", "text_heads", "text_depth", "text_length"}
+        return image | text | {"small_group", "projector_width", "embedding_size"}
 
     @staticmethod
     def data_keys() -> set[str]:
@@ -333,6 +335,7 @@ class Grouping(nn.Module):
         width = cfg.width
         self.heads = cfg.heads
         self.gumbel = cfg.gumbel
+        self.small_group = cfg.small_group
         self.mixer = TokenMixer(width, cfg.group_tokens[stage], cfg.groups[stage])
         self.token_norm = nn.LayerNorm(width)
         self.group_norm = nn.LayerNorm(width)
@@ -361,7 +364,11 @@ class Grouping(nn.Module):
             hard = one_hot + (soft - soft.detach())  # the straight-through estimator
             weights = hard / (hard.sum(2, keepdim=True) + 1)
         groups = groups + self.assign_out(weights @ self.assign_v(x))
-        return groups + self.mlp(self.mlp_norm(groups)), logits
+        groups = groups + self.mlp(self.mlp_norm(groups))
+        if self.small_group:  # a simple scene leaves most groups empty, and their mean is like no single group
+            kept = 1 - self.small_group / (hard.sum(2, keepdim=True) + self.small_group)
+            groups = kept * groups + (1 - kept) * (kept * groups).sum(1, keepdim=True) / kept.sum(1, keepdim=True)
+        return groups, logits
 
 
 class Stage(nn.Module):

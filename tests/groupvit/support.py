@@ -37,7 +37,8 @@ def tiny_arguments(data, output, *opts):
     """Two epochs of a tiny model; on the `scenes` fixture that is 6 steps."""
     places = [f"data={data}", f"tokenizer={data / 'tokenizer.json'}", f"index_folder={data.parent / 'index'}"]
     recipe = ["batch_size=8", "epochs=2", "warmup_epochs=0.5", "eval_every=1", "log_every=1", "stretch=2"]
-    recipe += ["freeze=[]", "drop_path=0.1", "erase=0.25", "rand_augment=2"]  # the demo goes without these
+    recipe += ["gumbel=true", "drop_path=0.1", "erase=0.25", "rand_augment=2"]  # the demo goes without these
+    recipe += ["small_group=0", "background_words=[]"]
     opts = [*places, *SIZES, *recipe, "precision=fp32", "device=cpu", *opts]
     return ["--config", str(ROOT / "configs/groupvit_demo.yml"), "--output", str(output), "--opts", *opts]
 

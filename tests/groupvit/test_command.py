@@ -253,7 +253,7 @@ def test_the_demo_learns_all_three_tasks(tmp_path):
     ]
     shared, true, painted = sum(groupvit.count_overlap(torch.zeros_like(truth), truth, 7) for truth in truths)
     assert 100 * (shared / (true + painted - shared)).mean() == pytest.approx(10.8, abs=0.05)  # as the demo says
-    assert scores["top1"] > 35 and scores["rank1"] > 30 and scores["miou"] > 20
+    assert scores["top1"] > 90 and scores["rank1"] > 60 and scores["miou"] > 60
 
 
 @pytest.mark.thorough
