@@ -1,9 +1,9 @@
 """Check a GPU's results against the CPU's, then time the papers' recipes on it, eager and compiled.
 
-  python -m tools.bench [star | video_clip | groupvit | visdial] [--all] [--batch N] [--opts KEY=VALUE ...]
+  python -m tools.bench [star | video_clip | groupvit | visdial | commands] [--all] [--batch N] [--opts KEY=VALUE ...]
 
 The data is generated and the weights are random, so nothing is downloaded. Without a GPU it times the CPU, eager, on
-small batches. docs/performance.md explains the columns.
+small batches. `commands` times the tools and --predict. docs/performance.md explains the columns.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import torch
 
 import common
 from formats.errors import require
-from tools.bench import timing
+from tools.bench import commands, timing
 
 TASKS = ("star", "video_clip", "groupvit", "visdial")
 TOLERANCES = {"loss": 1e-3, "grad_norm": 3e-2}  # relative, in fp32, where rounding can still change an argmax
@@ -103,17 +103,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         "python -m tools.bench", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("task", nargs="?", choices=TASKS, help="default: each in turn")
+    parser.add_argument("task", nargs="?", choices=[*TASKS, "commands"], help="default: each task in turn")
     parser.add_argument("--all", action="store_true", help="also time loading, scoring, --eval and --predict")
     parser.add_argument("--batch", type=int, metavar="N", help="default: one GPU's part of the paper's batch")
     parser.add_argument("--opts", nargs="+", default=[], metavar="KEY=VALUE", help="override config keys")
     args = parser.parse_args(argv)
     device = common.init_distributed()
     print(f"{common.device_name(device)}, torch {torch.__version__}", flush=True)
-    rows = [COLUMNS, ["---"] * len(COLUMNS)]
+    columns = commands.COLUMNS if args.task == "commands" else COLUMNS
+    rows = [columns, ["---"] * len(columns)]
     for name in [args.task] if args.task else TASKS:
+        module = importlib.import_module(f"tools.bench.{name}")
         with tempfile.TemporaryDirectory() as scratch:
-            for row in bench(importlib.import_module(f"tools.bench.{name}"), args, device, Path(scratch)):
+            for row in (
+                commands.bench(Path(scratch)) if module is commands else bench(module, args, device, Path(scratch))
+            ):
                 print(table_row(row), flush=True)
                 rows.append(row)
     print("", *map(table_row, rows), sep="\n")
