@@ -42,13 +42,13 @@ def _from_transformers(settings: Mapping[str, Any], source: object) -> Architect
     kind = settings.get("model_type", "clip")
     require(kind in ("clip", "xclip", "siglip", "siglip2"), f"{source}: its model_type is {kind}, not CLIP or SigLIP")
     # A config leaves out the values that are CLIP's defaults.
-    image: dict[str, Any]
-    text: dict[str, Any]
-    image, text = (
-        {"hidden_size": width, "num_attention_heads": width // HEAD_SIZE, "hidden_act": "quick_gelu"}
-        | (settings.get(f"{tower}_config") or {})
-        | (settings.get(f"{tower}_config_dict") or {})
+    defaults: dict[str, dict[str, Any]] = {
+        tower: {"hidden_size": width, "num_attention_heads": width // HEAD_SIZE, "hidden_act": "quick_gelu"}
         for tower, width in (("vision", 768), ("text", 512))
+    }
+    image, text = (
+        values | (settings.get(f"{tower}_config") or {}) | (settings.get(f"{tower}_config_dict") or {})
+        for tower, values in defaults.items()
     )
     is_plain = {image["hidden_act"], text["hidden_act"]} in ({"quick_gelu"}, {"gelu"})
     is_plain &= all(tower.get("layer_norm_eps", 1e-5) == 1e-5 for tower in (image, text))
