@@ -82,6 +82,7 @@ def _coco_faces(path: Path, loaded: Mapping[str, Any], find: Finder) -> list[Fac
         require(numbers.size == 3 * count, f"{source}: expected x, y and visibility of {count} points")
         triples = numbers.reshape(-1, 3)
         points = np.where(triples[:, 2:] > 0, triples[:, :2], np.nan)  # 1 is covered, but labelled
+        require(np.isfinite(points[triples[:, 2] > 0]).all(), f"{source}: a labelled point is not finite")
         require(annotation["image_id"] in images, f"{source}: its image_id is not among the images")
         image = images[annotation["image_id"]]
         face = Face.around(in_either_case(folder / names[image["id"]]), points, names=point_names, skeleton=skeleton)
@@ -104,6 +105,8 @@ def _point_columns(header: Sequence[str]) -> dict[str, dict[str, str]]:
             r"(?P<point>.+)[_.-](?P<axis>[xyv])", column
         ):
             columns[match["point"]][match["axis"]] = column
+    if all(point.isdecimal() for point in columns):  # in any order: a sorted header has x10 before x2
+        return {point: columns[point] for point in sorted(columns, key=int)}
     return columns
 
 

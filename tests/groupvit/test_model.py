@@ -242,6 +242,27 @@ def test_a_single_class_leaves_a_background():
     assert groupvit.group_scores(model, groups, torch.eye(3)[:1], background).argmax(2).tolist() == [[1, 0]]
 
 
+def test_background_words_take_the_groups_that_are_most_like_them():
+    model, _ = tiny_model("background_words=[sky, grass]")
+    model.head.image = torch.nn.Identity()
+    model.embed_classes = lambda words, _: torch.eye(3)[[["cat", "sky", "grass"].index(word) for word in words]]
+    background = groupvit.find_background(model, ["background", "cat"])
+    groups = torch.tensor([[[1, 0, 0], [0.5, 0.49, 0.49], [0.4, 0, 0.5]]])
+    assert groupvit.group_scores(model, groups, torch.eye(3)[:1], background).argmax(2).tolist() == [[1, 1, 0]]
+
+
+@torch.no_grad()
+def test_small_group_makes_empty_groups_the_mean_of_the_others():
+    model, cfg = tiny_model("small_group=8")
+    grouping = next(part for part in model.eval().modules() if isinstance(part, groupvit.Grouping))
+    one_patch, group_tokens = torch.randn(1, 1, cfg.width), torch.randn(1, cfg.group_tokens[0], cfg.width)
+    groups, logits = grouping(one_patch, group_tokens)
+    grouping.small_group = 0
+    plain = grouping(one_patch, group_tokens)[0]
+    torch.testing.assert_close(groups, plain[:, logits.argmax()].expand_as(groups))
+    assert not torch.allclose(plain, groups)
+
+
 def test_a_text_ends_at_its_first_end_token():
     assert groupvit.pack_texts([[18, 1, 19, 2, 19]]).tokens[0, :5].tolist() == [18, 1, 19, 0, 0]
 

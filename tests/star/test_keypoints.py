@@ -104,6 +104,7 @@ def test_two_objects_of_a_picture_stay_on_one_side_of_the_split(tmp_path):
     ("change", "message"),
     [
         (lambda listing: listing["annotations"][1].update(keypoints=[1, 2, 2]), "annotation 1: expected x, y and vis"),
+        (lambda listing: listing["annotations"][1].update(keypoints=[None, 2, 2] * 3), "annotation 1: a labelled"),
         (lambda listing: listing["annotations"][1].update(image_id=99), "annotation 1: its image_id is not among"),
         (lambda listing: listing["annotations"][1].update(category_id=0), r"categories \(pets, pet\) have different"),
         (lambda listing: listing["images"][1].update(width=48, height=64), r"1.png: its labels are for \(48, 64\)"),
@@ -124,6 +125,7 @@ def test_a_wrong_list_is_named(tmp_path, change, message):
             "images\\{}.png;{},0;{};{};{};{};{};ok\r",
             [],
         ),
+        ("image,x1,y1,x10,y10,x2,y2", "{0}.png,{1},{2},{5},{6},{3},{4}", []),
         ("image,x0,x1,x2,y0,y1,y2", "{0}.png,{1},{3},{5},{2},{4},{6}", []),
         ("image," + ",".join(f"{name}_x,{name}_y" for name in NAMES), "{}.png,{},{},{},{},{},{}", NAMES),
     ],
