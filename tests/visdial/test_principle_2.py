@@ -89,7 +89,7 @@ def test_the_dictionarys_three_steps(dialogs, stage_1, tmp_path):
     call(*tiny_arguments(dialogs, tmp_path / "1", "max_steps=2", name="visdial_dict"))
     tuned = tune(dialogs, tmp_path / "2", "visdial_dict_dense", [tmp_path / "1/last.pt"], "max_steps=1")
     joint = tune(dialogs, tmp_path / "3", "visdial_dict_joint", [stage_1, tuned], "max_steps=0")
-    assert (log(tmp_path / "2")[0]["lr"], checkpoint(tmp_path / "3")["step"]) == (2e-3, 0)
+    assert (log(tmp_path / "2")[1]["lr"], checkpoint(tmp_path / "3")["step"]) == (2e-3, 0)
     models = [visdial.load(path) for path in (stage_1, tuned, joint)]
     test = visdial.Dialogs([visdial.read_split(models[0].cfg, "val")], models[0].vocabulary, models[0].cfg.layout, True)
     regions, turns = test.collate([test[0], test[1]])
