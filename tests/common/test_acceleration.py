@@ -66,6 +66,7 @@ def test_packed_texts_come_in_few_shapes():
     assert len({pack_texts(texts, 64).tokens.shape for texts in batches}) <= 2
 
 
+@pytest.mark.thorough
 def test_a_run_that_mostly_waits_for_data_says_so_once(tasks, tmp_path):
     task = tasks("star")
     slow = "before(script.FaceCrops, '__getitem__', lambda faces, _: faces.augment and time.sleep(0.1))"

@@ -221,7 +221,7 @@ common.Run.training_batches = name_samples
 """
 
 
-@pytest.mark.usually("visdial")
+@pytest.mark.thorough
 def test_a_run_resumes_on_any_number_of_processes_with_the_same_samples(task, tmp_path):
     def samples(output, ranks, *opts):
         job = task.start(output, "eval_every=9", *opts, ranks=ranks, sabotage=NAME_SAMPLES).end()
@@ -235,7 +235,7 @@ def test_a_run_resumes_on_any_number_of_processes_with_the_same_samples(task, tm
     assert steps[0] == steps[1]
 
 
-@pytest.mark.usually("groupvit")
+@pytest.mark.thorough
 def test_scores_are_equal_on_one_two_and_three_processes(task, tmp_path):
     """The test sets are two or three batches, so that some leave a rank without a sample."""
     flags = "--eval", "--weights", task.unbroken(ranks=1) / "last.pt"
@@ -273,7 +273,7 @@ def test_ranks_that_do_not_share_the_folder_are_refused(tasks, tmp_path):
     assert "the ranks see other files" in task.start("run", "epochs=3", ranks=2, sabotage=sabotage).refusal()
 
 
-@pytest.mark.usually("video_clip")
+@pytest.mark.thorough
 def test_a_full_disk_leaves_the_last_checkpoint_whole(task, tmp_path):
     task.start(tmp_path, "save_every=1", sabotage=at_step(2, send(signal.SIGKILL))).end(-9)
     before = (tmp_path / "last.pt").read_bytes()
@@ -324,7 +324,7 @@ def test_too_little_shared_memory_is_named_or_done_without(tasks, tmp_path):
     assert checkpoint(tmp_path)["step"] == 6
 
 
-@pytest.mark.usually("star")
+@pytest.mark.thorough
 def test_two_live_runs_cannot_share_a_folder(task, tmp_path):
     first = task.start(tmp_path, sabotage=at_step(2, "wait_for(Path('go').exists)"))
     assert first.until(lambda: first.step)
@@ -334,7 +334,7 @@ def test_two_live_runs_cannot_share_a_folder(task, tmp_path):
     assert_nothing_lost(tmp_path, task.unbroken(ranks=1))
 
 
-@pytest.mark.usually("visdial")
+@pytest.mark.thorough
 def test_a_changed_recipe_is_refused_but_hardware_and_more_epochs_are_not(task, tmp_path):
     output = shutil.copytree(task.unbroken(ranks=1), tmp_path / "run")
     refusal = task.start(output, "lr=0.5", "batch_size=2", "workers=1").refusal()

@@ -57,6 +57,7 @@ def test_a_log_without_checkpoints_is_set_aside(task, finished):
     assert (rows, json.loads((finished / "metrics.1.json").read_text())) == before
 
 
+@pytest.mark.thorough
 def test_a_rewind_keeps_the_better_best_the_later_last_and_the_numbered_ones(tasks, tmp_path, monkeypatch):
     task = tasks("star")
     script = importlib.import_module("train_star")

@@ -72,7 +72,7 @@ def test_a_parameter_group_keeps_its_rate(task, fork, tmp_path):
     assert list(map(float, re.findall(r"share (\S+)", printed))) == pytest.approx(3 * [1 / 8], rel=0.001)
 
 
-@pytest.mark.usually("groupvit")
+@pytest.mark.thorough
 def test_a_torch_scheduler_sets_the_rate_also_after_resuming(task, fork, tmp_path):
     start = fork((SCHEDULER, "    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, gamma=0.5)\n"))
     start("whole", "max_steps=4").end()

@@ -121,6 +121,7 @@ def test_imports_only_go_down():
         assert all(levels[name] < levels[importer] for name in imported & levels.keys()), path
 
 
+@pytest.mark.thorough
 def test_importing_does_nothing(core_only, tmp_path):
     code = f"""
 import os, random, signal, threading, numpy, torch, torchvision

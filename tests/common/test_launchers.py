@@ -136,6 +136,7 @@ def test_torchrun_speaks_once_and_equals_ranks_without_a_launcher(tasks, tmp_pat
     assert_same_run(tmp_path, tasks("star").unbroken(ranks=2))
 
 
+@pytest.mark.thorough
 def test_two_processes_see_what_two_micro_batches_see(tasks):
     one, two = tasks("star").unbroken("micro_batch_size=2", "max_steps=1"), tasks("star").unbroken(ranks=2)
     for key in ("loss", "grad_norm"):

@@ -43,6 +43,7 @@ def test_logger_copies_and_pickles():
         _ = logger.absent
 
 
+@pytest.mark.thorough
 def test_the_eta_and_the_speed_leave_out_start_up_saving_and_scoring(tasks, tmp_path):
     sabotage = """
 now = [0]

@@ -99,7 +99,7 @@ def break_sample(task, part):
     return str(path)
 
 
-@pytest.mark.usually("groupvit")
+@pytest.mark.thorough
 def test_a_bad_training_sample_is_named_and_replaced_alike_on_every_rerun(task, tmp_path):
     task = copy_of(task, tmp_path / "data")
     opts = *add_text_formats(task), "epochs=2", "batch_size=100"

@@ -209,6 +209,7 @@ def test_mask_scores(zero_shot):
     check("seg_group_map", F.interpolate(soft, 448, mode="bilinear")[0, :, 8::16, 8::16].permute(1, 2, 0), 1e-3)
 
 
+@pytest.mark.thorough
 def test_command(state, tmp_path):
     hub_file("tokenizer.json")
     torch.save({"model": state}, tmp_path / "W.pth")
@@ -221,6 +222,7 @@ def test_command(state, tmp_path):
     assert all(Image.open(result["mask"]).size == Image.open(result["file"]).size for result in results)
 
 
+@pytest.mark.thorough
 def test_transformers_model(tmp_path):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)

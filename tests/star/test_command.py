@@ -16,7 +16,7 @@ from formats.checkpoints import read_checkpoint
 from formats.config import load_config
 from formats.errors import UserError
 from tests.star.support import REFERENCE, call, config, read_faces, tiny_arguments
-from tests.support import ENV, ROOT, SHARED, assert_same_run, checkpoint, launch, log, metrics
+from tests.support import ENV, ROOT, SHARED, assert_same_run, checkpoint, launch, log, metrics, slow
 
 SCRIPT = ROOT / "train_star.py"
 
@@ -53,7 +53,7 @@ def test_what_a_run_leaves(unbroken):
             assert (metrics(unbroken)[name], metrics(unbroken)[f"best_{name}"]) == (scores[-1][name], best[name])
 
 
-@pytest.mark.parametrize("pauses", [[3], [0, 5, 7]])
+@pytest.mark.parametrize("pauses", [[3], slow([0, 5, 7])])
 def test_a_paused_run_equals_an_unbroken_one(drawn, unbroken, tmp_path, pauses):
     for pause in pauses:
         call(*tiny_arguments(drawn, tmp_path, f"max_steps={pause}", f"workers={pause % 3}"))
@@ -63,6 +63,7 @@ def test_a_paused_run_equals_an_unbroken_one(drawn, unbroken, tmp_path, pauses):
     assert losses(tmp_path) == losses(unbroken)
 
 
+@pytest.mark.thorough
 def test_a_crash_in_evaluation_loses_no_score_and_repeats_no_line(drawn, unbroken, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(star, "evaluate", lambda *_: 1 / 0)
@@ -74,6 +75,7 @@ def test_a_crash_in_evaluation_loses_no_score_and_repeats_no_line(drawn, unbroke
     assert [row["step"] for row in log(tmp_path)] == [row["step"] for row in log(unbroken)]
 
 
+@pytest.mark.thorough
 def test_a_finished_run_stays_and_can_be_extended(drawn, unbroken, tmp_path):
     output = shutil.copytree(unbroken, tmp_path / "run")
     call(*tiny_arguments(drawn, output))
@@ -155,6 +157,7 @@ def test_fine_tuning_on_other_points_with_the_manuals_fresh(authors_file, author
         "loss=smoothl1 precision=bf16 micro_batch_size=3 edges=[[0,5],[1,9,60,1]]",
     ],
 )
+@pytest.mark.thorough
 def test_variants_learn(drawn, tmp_path, opts):
     call(*tiny_arguments(drawn, tmp_path, "batch_size=21", "augment=false", "epochs=6", "eval_every=6", *opts.split()))
     assert losses(tmp_path)[-1][1] < losses(tmp_path)[0][1]
@@ -211,6 +214,7 @@ def test_predict(drawn, unbroken, tmp_path):
         call(*flags, "--box", 900, 900, 950, 950)
 
 
+@pytest.mark.thorough
 def test_a_broken_photo_is_one_line_and_status_2_even_from_a_worker(drawn, tmp_path):
     data = shutil.copytree(drawn, tmp_path / "data")
     for photo in data.rglob("train_*.jpg"):

@@ -11,7 +11,18 @@ from torch.utils.data._utils.pin_memory import pin_memory
 import common
 import train_star as star
 from tests.star.support import TINY, call, config, tiny_arguments
-from tests.support import ROOT, TORCHRUN, HostWaits, checkpoint, gpu_waits_forbidden, launch, log, metrics, needs_gpu
+from tests.support import (
+    ROOT,
+    TORCHRUN,
+    HostWaits,
+    checkpoint,
+    gpu_waits_forbidden,
+    launch,
+    log,
+    metrics,
+    needs_gpu,
+    slow,
+)
 
 CFG = config("wflw", *TINY)
 
@@ -109,7 +120,7 @@ def test_a_gpu_run_learns_resumes_and_is_scored_alike_on_the_cpu(drawn, tmp_path
     assert metrics(tmp_path / "cpu")["nme"] == pytest.approx(metrics(tmp_path)["nme"], rel=0.02)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", [slow("cpu"), pytest.param("cuda", marks=needs_gpu)])
 def test_shared_batchnorm_is_that_of_the_whole_batch_and_never_waits(device):
     command = *TORCHRUN, "--nproc-per-node=2", "-m", "tests.star.ranks", device
     assert "all agree" in launch(*command, cwd=ROOT, env=None).stdout

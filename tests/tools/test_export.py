@@ -30,7 +30,7 @@ def outputs_of(folder, pixels):
     )
 
 
-@pytest.mark.usually("star")
+@pytest.mark.thorough
 def test_weights_alone_score_the_same_and_cannot_resume(task, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "write_onnx", lambda *_: None)
     best = min(task.unbroken().glob("best_ema_*.pt"))
@@ -89,6 +89,7 @@ def test_a_file_that_differs_is_not_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.thorough
 def test_what_has_no_graph_is_named(tasks, tmp_path, capsys):
     run_tool(tasks("visdial").unbroken() / "last.pt", tmp_path)
     assert "no model.onnx, as Visual Dialog" in capsys.readouterr().out

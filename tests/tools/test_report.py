@@ -36,6 +36,7 @@ def test_a_users_text_stays_one_cell():
     assert report.table_row(["a|b\n<c>"]) == r"| a\|b \<c\> |"
 
 
+@pytest.mark.thorough
 def test_a_run_from_weights_scores_them_first_and_tells_its_size_and_time(tasks, drawn, tmp_path, monkeypatch):
     start = tasks("star").unbroken()
     modes = []

@@ -129,7 +129,7 @@ def test_a_bare_state_dict_means_quick_gelu_and_says_so(clips, caplog):
 
 @pytest.mark.parametrize(
     ("kind", "method"),
-    [("siglip", "vifi"), ("clip", "tc_clip"), slow("siglip", "vifi_image"), slow("siglip2", "vifi_text")],
+    [("siglip", "vifi"), slow("clip", "tc_clip"), slow("siglip", "vifi_image"), slow("siglip2", "vifi_text")],
 )
 def test_they_train_resume_and_predict_without_the_backbone(clips, tmp_path, kind, method):
     (backbone := tmp_path / "backbone").mkdir()

@@ -266,6 +266,7 @@ def test_mistakes_are_named(clips, tmp_path, flags, opts, message):
         call(*flags, *tiny_arguments(clips, tmp_path, *opts))
 
 
+@pytest.mark.thorough
 def test_a_fork_needs_no_format_library_until_it_reads_that_format(clips, tmp_path):
     for name in ("train_video_clip.py", "common.py"):
         shutil.copy(ROOT / name, tmp_path)

@@ -92,7 +92,7 @@ def gradient(model, authors_name):
     return model.get_parameter(name).grad
 
 
-@pytest.mark.parametrize("method", CONFIGS)
+@pytest.mark.parametrize("method", ["vifi", "tc", slow("prompted")])
 def test_logits_loss_and_gradients(method, request):
     model, texts = request.getfixturevalue(method)
     request.addfinalizer(model.zero_grad)

@@ -76,6 +76,7 @@ def test_an_epoch_asks_each_dialog_its_rounds_in_order(dialogs, tmp_path, monkey
     assert len(regions) == len(regions.unique(dim=0)) == 11
 
 
+@pytest.mark.thorough
 def test_resuming_within_a_batch_with_other_hardware_keys_is_exact(dialogs, trained, tmp_path):
     for opts in (["max_steps=3"], ["max_steps=15", "workers=2"], ["max_steps=20"], ["in_memory=true"]):
         call(*tiny_arguments(dialogs, tmp_path, *opts))
@@ -119,6 +120,7 @@ def test_stage_2_tunes_on_the_annotated_dialogs(dialogs, trained, tmp_path, opts
     assert [row["lr"] for row in log(tmp_path) if "loss" in row] == [2e-3, 2e-3]
 
 
+@pytest.mark.thorough
 def test_overfit_learns_its_five_dialogs(dialogs, tmp_path):
     opts = "overfit=true", "hidden_size=32", "layers=1", "lr=0.02", "epochs=20", "milestones=[]", "eval_every=20"
     call(*tiny_arguments(dialogs, tmp_path, *opts, *QUIET))

@@ -134,6 +134,7 @@ def losses_of_steps(data, name, *opts):
     return log.loss.values
 
 
+@pytest.mark.thorough
 def test_ten_steps_of_stage_1(data):
     losses = losses_of_steps(data, "lf_enhanced_p1")
     expected = EXPECTED["stage1/losses"]
