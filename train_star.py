@@ -792,7 +792,7 @@ def refine(model: Network, faces: Sequence[Found], recrops: int = 30) -> None:
     cfg = model.cfg
     # No landmark can lie outside its crop, so without a margin a loose box shrinks but a tight one never widens.
     # Slack widens it, but lets a loose box run away. So settle without, then with, then without again.
-    slacks = {face: [0.0] if cfg.margin else [0, 0.06, 0] for face in faces}
+    slacks = {face: [0.0] if cfg.margin or cfg.crop != "points" else [0, 0.06, 0] for face in faces}
     moving = list(faces)
     for remaining in reversed(range(recrops + 1)):
         fit(model, moving)

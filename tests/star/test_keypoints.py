@@ -220,6 +220,16 @@ def trained(tmp_path_factory):
     return folder / "run", ["--config", "own_points", "--opts", *opts]
 
 
+@pytest.mark.parametrize("crop", ["box", "picture"])
+@pytest.mark.parametrize("margin", [0, 0.15])
+def test_a_crop_that_is_not_from_the_points_stays_where_it_is(trained, crop, margin):
+    model = star.load(trained[0] / "last.pt")
+    model.cfg.crop, model.cfg.margin = crop, margin
+    face = star.Found(Image.new("RGB", (64, 48)), np.array([30.0, 20, 400]))
+    star.refine(model, [face])
+    assert face.box.tolist() == [30, 20, 400] and face.settled
+
+
 def test_predict_gives_what_was_scored_and_listed(trained, tmp_path):
     run, _ = trained
     with (run / "samples.csv").open() as file:

@@ -81,7 +81,7 @@ def time_each(folder: Path, count: int, weights: dict[str, Path]) -> Iterator[tu
 def bench(folder: Path) -> Iterator[list[str]]:
     demo.write_faces(folder / "faces", train=16, test=4)
     demo.write_clips(folder / "clips", train=2, test=1)
-    demo.write_scenes(folder / "scenes", train=8, test=6)
+    demo.write_scenes(folder / "scenes", train=8, test=7)
     torch.save(torchvision.models.resnet18().state_dict(), folder / "resnet.pt")
     clips = f"data={folder / 'clips'}", f"backbone={folder / 'clips/clip.pt'}"
     scenes = f"data={folder / 'scenes'}", f"tokenizer={folder / 'scenes/tokenizer.json'}", f"index_folder={folder}"
