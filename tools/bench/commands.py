@@ -75,6 +75,9 @@ def time_each(folder: Path, count: int, weights: dict[str, Path]) -> Iterator[tu
     classes = "--classes", *(f"thing {number}" for number in range(20 * count))
     yield "tools.export", "20 classes", seconds("tools.export", *output, "--weights", weights["video_clip"], *classes)
     runs = [shutil.copytree(weights["star"].parent, folder / f"run_{number}") for number in range(3 * count)]
+    for seed, run in enumerate(runs):
+        config = run / "config.yml"
+        config.write_text(config.read_text().replace("seed: 0", f"seed: {seed}"))
     yield "tools.report", "3 runs", seconds("tools.report", *output, *runs)
 
 
