@@ -1,4 +1,4 @@
-# The STAR loss on a pretrained ResNet-18, for images with 68-point .pts files: minutes on two CPU cores.
+# The STAR loss on a pretrained ResNet-18, for images with 68-point .pts files: two CPU cores suffice.
 # Not a published recipe. It was chosen on a part of LFPW's training set.
 _base_: 300w.yml
 backbone: timm/resnet18.a1_in1k
