@@ -988,6 +988,7 @@ def train(run: common.Run[Config]) -> None:
     dataset = read_training_set(run, model.tokenizer)
     tests = read_test_sets(run, model.tokenizer)
     if cfg.id_weight and dataset.identities is not None:
+        common.seed_host(cfg.seed, "classifier")  # indexing shards, which happens only once, moves the generator
         model.head.add_classifier(int(dataset.identities.max()) + 1)
     order = common.Order(len(dataset), cfg)
     counts = [sum(part.stop - part.start for part in parts) for parts in order.parts_by_rank]

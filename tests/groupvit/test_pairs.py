@@ -150,6 +150,7 @@ def test_a_run_with_identities_resumes_and_lists_its_samples(scenes, tmp_path):
     (tmp_path / "people.json").write_text(json.dumps(entries))
     opts = [f"train_data={tmp_path / 'people.json'}", "reid_split=val", "sdm_weight=1", "id_weight=1"]
     opts += ["per_identity=2", "batch_size=4", "eval_every=2"]
+    opts += [f"index_folder={tmp_path / 'index'}"]  # so that only the first run indexes
     call(*tiny_arguments(scenes, tmp_path / "unbroken", *opts))
     for pause in (1, 9):
         call(*tiny_arguments(scenes, tmp_path / "paused", *opts, f"max_steps={pause}"))

@@ -108,6 +108,7 @@ def test_open_clips_layout(tmp_path, kind):
     if kind == "siglip":
         text |= {"no_causal_mask": True, "proj_bias": True, "pool_type": "last"}
         settings["vision_cfg"] = {"image_size": 32, "timm_model_name": "vit_tiny_patch16_224", "timm_proj": "none"}
+        settings["vision_cfg"]["timm_model_kwargs"] = {"img_size": 32}
         settings["init_logit_bias"] = -10
     theirs = disturbed((open_clip.CustomTextCLIP if kind == "siglip" else open_clip.CLIP)(**settings))
     save_file(theirs.state_dict(), tmp_path / "open_clip_model.safetensors")
