@@ -866,7 +866,8 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.amp.autocast:
 
 def full_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Turns autocast off, on the devices that have it."""
-    return autocast(device, torch.float32) if torch.amp.is_autocast_available(device.type) else contextlib.nullcontext()
+    # The meta device has no autocast. Asking `is_autocast_available` would make torch 2.11 compile anew at each step.
+    return contextlib.nullcontext() if device.type == "meta" else autocast(device, torch.float32)
 
 
 @contextlib.contextmanager
